@@ -1,0 +1,2 @@
+shoal_folder(common USES PkgConfig::jansson Threads::Threads m)
+target_include_directories(common PUBLIC public)

@@ -1,0 +1,37 @@
+#include "common/json_file.h"
+
+#include "common/memory.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static shoal_status read_path(const char *path, json_t **object) {
+    FILE *file = fopen(path, "rbe");
+    if (!file) {
+        shoal_status code = errno == ENOENT ? SHOAL_NOT_FOUND : SHOAL_FAILED_PRECONDITION;
+        return FAIL(code, "cannot open %s: %s", path, strerror(errno));
+    }
+    char mark[3];
+    if (fread(mark, 1, sizeof mark, file) != sizeof mark || memcmp(mark, "\xef\xbb\xbf", 3) != 0)
+        rewind(file);
+    json_error_t error;
+    json_t *root = json_loadf(file, JSON_ALLOW_NUL, &error);
+    fclose(file);
+    if (!root)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "%s, line %d: %s", path, error.line, error.text);
+    if (!json_is_object(root)) {
+        json_decref(root);
+        return FAIL(SHOAL_INVALID_ARGUMENT, "%s does not hold a JSON object", path);
+    }
+    *object = root;
+    return SHOAL_OK;
+}
+
+shoal_status json_file_read(const char *folder, const char *name, json_t **object) {
+    char *path = memory_format("%s/%s", folder, name);
+    shoal_status status = read_path(path, object);
+    free(path);
+    return status;
+}

@@ -1,0 +1,1 @@
+shoal_folder(coordinator_text USES common PkgConfig::pcre2 PkgConfig::utf8proc PkgConfig::xxhash)

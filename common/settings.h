@@ -9,6 +9,8 @@
 //   SWITCH(name, users, help)                         bool, off by default
 #pragma once
 
+#include "common/log.h"
+#include "common/memory.h"
 #include "common/status.h"
 
 #include <stdbool.h>
@@ -29,6 +31,21 @@ typedef enum settings_user {
     FOR_ALL = 0xffff,
 } settings_user;
 
+typedef enum setting_id {
+#define TEXT(name, ...) SETTING_##name,
+#define INTEGER TEXT
+#define REAL TEXT
+#define CHOICE TEXT
+#define SWITCH TEXT
+#include "common/settings/table.def"
+    SETTING_COUNT
+} setting_id;
+
+enum {
+    SETTINGS_MOST_ARGUMENTS = 16
+};
+
+// Owns no memory: its strings are those of argv and of the environment.
 typedef struct settings {
 #define TEXT(name, ...) const char *name;
 #define INTEGER(name, ...) int64_t name;
@@ -36,4 +53,37 @@ typedef struct settings {
 #define CHOICE(name, ...) int name;
 #define SWITCH(name, ...) bool name;
 #include "common/settings/table.def"
+
+    // What the user wrote for each setting, or NULL where the default holds: given[SETTING_seed].
+    const char *given[SETTING_COUNT];
+    // The words that are not flags.
+    const char *arguments[SETTINGS_MOST_ARGUMENTS];
+    int argument_count;
+    // The words after `--`.
+    char *const *tail;
+    int tail_count;
 } settings;
+
+// Each string is the array's to free.
+typedef ARRAY(char *) string_array;
+
+extern const settings settings_defaults;
+
+// Reads the SHOAL_* variables that `user` takes, then argv[1] onwards (argv[0] names the program
+// or the subcommand). A flag is `--name VALUE` or `--name=VALUE`; a switch is `--name`, or
+// `--name=off` to overrule its variable. The caller looks at `help` and at the arguments.
+shoal_status settings_parse(settings_user user, int argc, char *const *argv, settings *parsed);
+
+// Sets one setting as if the user had written `text`, which must outlive `values`.
+shoal_status settings_set(settings *values, setting_id id, const char *text);
+
+// Appends `--name=VALUE` for each given setting that the program `user` takes.
+void settings_forward(const settings *values, settings_user user, string_array *command);
+
+log_level settings_log_level(const settings *values);
+
+// Writes `usage` (a few lines, without the last line end), then the flags that `user` takes.
+void settings_write_help(FILE *out, settings_user user, const char *usage);
+
+// Writes the whole of docs/settings.md.
+void settings_write_markdown(FILE *out);

@@ -171,3 +171,10 @@ log_level settings_log_level(const settings *values) {
     static const log_level by_choice[] = {LOG_INFO, LOG_DEBUG, LOG_WARNING, LOG_ERROR};
     return by_choice[values->log_level];
 }
+
+void string_array_free(string_array *strings) {
+    for (size_t index = 0; index < strings->count; index++)
+        free(strings->items[index]);
+    free(strings->items);
+    *strings = (string_array){0};
+}

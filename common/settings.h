@@ -66,6 +66,7 @@ typedef struct settings {
 
 // Each string is the array's to free.
 typedef ARRAY(char *) string_array;
+void string_array_free(string_array *strings);
 
 extern const settings settings_defaults;
 

@@ -1,0 +1,21 @@
+"""Runs Shoal's programs for the tests, as a user would."""
+
+from harness.cluster import Cluster, failed_start, launch, serve
+from harness.data import SMOLLM2, hub_model, shared_data
+from harness.programs import BUILD_DIR, ROOT, program, run, shoal, wait_until
+
+__all__ = [
+    "BUILD_DIR",
+    "ROOT",
+    "SMOLLM2",
+    "Cluster",
+    "failed_start",
+    "hub_model",
+    "launch",
+    "program",
+    "run",
+    "serve",
+    "shared_data",
+    "shoal",
+    "wait_until",
+]

@@ -1,0 +1,57 @@
+"""Finds and runs the built programs."""
+
+import os
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD_DIR = Path(os.environ.get("SHOAL_BUILD_DIR", ROOT / "build")).resolve()
+
+
+def program(name: str) -> Path:
+    path = BUILD_DIR / "bin" / name
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is not built; run tests/run, or set SHOAL_BUILD_DIR")
+    return path
+
+
+def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    """This process's variables, less the developer's own SHOAL_* settings."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("SHOAL_")}
+    return kept | dict(extra or {})
+
+
+def run(
+    *command: object,
+    stdin: str = "",
+    env: Mapping[str, str] | None = None,
+    check: bool = True,
+    timeout: float = 300,
+) -> subprocess.CompletedProcess[str]:
+    result = subprocess.run(
+        [str(word) for word in command],
+        input=stdin,
+        env=environment(env),
+        capture_output=True,
+        encoding="utf-8",
+        timeout=timeout,
+    )
+    if check and result.returncode != 0:
+        raise AssertionError(f"{result.args} exited with {result.returncode}:\n{result.stderr}")
+    return result
+
+
+def shoal(*arguments: object, **options: Any) -> subprocess.CompletedProcess[str]:
+    """Runs the `shoal` command; the options are those of `run`."""
+    return run(program("shoal"), *arguments, **options)
+
+
+def wait_until(condition: Callable[[], object], what: str, timeout: float = 30) -> None:
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(0.02)

@@ -1,0 +1,14 @@
+// Listening on "HOST:PORT", alike for HTTP and for ZeroMQ.
+#pragma once
+
+#include "common/status.h"
+
+enum {
+    ADDRESS_BYTES = 280
+};
+
+// Opens a non-blocking listening socket. HOST is a name, an address (IPv6 in brackets) or `*`;
+// port 0 picks a free port. `reachable` gets the "HOST:PORT" that others should connect to, which
+// holds this machine's name if the socket listens on every address.
+shoal_status address_listen(const char *host_and_port, int backlog, int *listener,
+                            char reachable[ADDRESS_BYTES]);

@@ -1,0 +1,13 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+if(SHOAL_HAS_CUDA)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.cu)
+endif()
+add_library(kernels STATIC ${sources} ${cuda_sources})
+shoal_export_headers(kernels ${CMAKE_CURRENT_SOURCE_DIR}/include kernels)
+target_include_directories(kernels PRIVATE .)
+target_link_libraries(kernels PUBLIC common)
+# A fused multiply-add is written as one, so that inlining cannot change a sum's bits.
+target_compile_options(kernels PRIVATE "$<$<COMPILE_LANGUAGE:C>:-ffp-contract=off;-fno-math-errno>")
+if(SHOAL_HAS_CUDA)
+  target_link_libraries(kernels PUBLIC CUDA::cudart_static)
+endif()

@@ -1,0 +1,166 @@
+// One GPU and its stream.
+#include "cuda/products/products.cuh"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static gpu_device *gpu(device *dev) {
+    return reinterpret_cast<gpu_device *>(dev);
+}
+
+static cudaStream_t stream_of(device *dev) {
+    return static_cast<cudaStream_t>(dev->stream);
+}
+
+static bool check(device *dev, cudaError_t error, const char *what) {
+    if (error != cudaSuccess)
+        device_fail(dev, SHOAL_INTERNAL, "GPU %d, %s: %s", gpu(dev)->ordinal, what,
+                    cudaGetErrorString(error));
+    return error == cudaSuccess;
+}
+
+void launch_kernel(device *dev, const void *kernel, const launch_shape &shape, void **arguments) {
+    if (dev->measuring || dev->failure != SHOAL_OK || !shape.grid.x || !shape.grid.y ||
+        !shape.grid.z)
+        return;
+    // An SM changes its split of L1 and shared memory only when idle, so kernels that are to
+    // overlap must all ask for the same one.
+    cudaLaunchAttribute attributes[3] = {};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    attributes[2].id = cudaLaunchAttributeClusterDimension;
+    attributes[2].val.clusterDim = {shape.cluster, 1, 1};
+    cudaLaunchConfig_t config = {shape.grid,     shape.block, shape.shared_bytes,
+                                 stream_of(dev), attributes,  shape.cluster > 1 ? 3u : 2u};
+
+    cudaError_t error = cudaSuccess;
+    if (shape.shared_bytes) {
+        // The limit is only ever raised: graphs captured earlier rely on it.
+        cudaFuncAttributes limits;
+        error = cudaFuncGetAttributes(&limits, kernel);
+        if (error == cudaSuccess && shape.shared_bytes > (size_t)limits.maxDynamicSharedSizeBytes)
+            error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         (int)shape.shared_bytes);
+    }
+    if (error == cudaSuccess)
+        error = cudaLaunchKernelExC(&config, kernel, arguments);
+    if (error != cudaSuccess) {
+        const char *name = "a kernel";
+        cudaFuncGetName(&name, kernel);
+        check(dev, error, name);
+    }
+}
+
+static void close_gpu(device *dev) {
+    for (cudaEvent_t mark : gpu(dev)->marks)
+        if (mark)
+            cudaEventDestroy(mark);
+    if (dev->stream)
+        cudaStreamDestroy(stream_of(dev));
+    free(dev);
+}
+
+static size_t free_bytes(device *dev) {
+    size_t available = 0, total = 0;
+    check(dev, cudaMemGetInfo(&available, &total), "reading free memory");
+    return available;
+}
+
+static backend make_backend() {
+    backend table = {};
+    table.close = close_gpu;
+    table.free_bytes = free_bytes;
+    table.allocate = [](device *, size_t bytes) -> void * {
+        void *memory;
+        return cudaMalloc(&memory, bytes) == cudaSuccess ? memory : nullptr;
+    };
+    table.allocate_host = [](device *, size_t bytes) -> void * {
+        void *memory;
+        return cudaMallocHost(&memory, bytes) == cudaSuccess ? memory : nullptr;
+    };
+    table.release = [](device *dev, void *memory) { check(dev, cudaFree(memory), "freeing"); };
+    table.release_host = [](device *dev, void *memory) {
+        check(dev, cudaFreeHost(memory), "freeing");
+    };
+    table.copy = [](device *dev, void *to, const void *from, size_t bytes) {
+        check(dev, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_of(dev)), "copying");
+    };
+    table.set_bytes = [](device *dev, void *to, int value, size_t bytes) {
+        check(dev, cudaMemsetAsync(to, value, bytes, stream_of(dev)), "filling");
+    };
+    table.mark = [](device *dev, int mark) {
+        check(dev, cudaEventRecord(gpu(dev)->marks[mark], stream_of(dev)), "marking the stream");
+    };
+    table.reached = [](device *dev, int mark) {
+        cudaError_t state = cudaEventQuery(gpu(dev)->marks[mark]);
+        return state != cudaErrorNotReady && check(dev, state, "running kernels");
+    };
+    table.tunes_matrix = [](const matrix *weight) { return is_tuned(*weight); };
+    table.capture_begin = [](device *dev) {
+        check(dev, cudaStreamBeginCapture(stream_of(dev), cudaStreamCaptureModeThreadLocal),
+              "starting a graph");
+    };
+    table.capture_end = [](device *dev) {
+        cudaGraph_t recorded = nullptr;
+        cudaGraphExec_t graph = nullptr;
+        if (check(dev, cudaStreamEndCapture(stream_of(dev), &recorded), "recording a graph")) {
+            if (check(dev, cudaGraphInstantiate(&graph, recorded), "building a graph"))
+                check(dev, cudaGraphUpload(graph, stream_of(dev)), "uploading a graph");
+            cudaGraphDestroy(recorded);
+        }
+        return reinterpret_cast<device_graph *>(graph);
+    };
+    table.graph_launch = [](device *dev, device_graph *graph) {
+        check(dev, cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(graph), stream_of(dev)),
+              "launching a graph");
+    };
+    table.graph_release = [](device *, device_graph *graph) {
+        cudaGraphExecDestroy(reinterpret_cast<cudaGraphExec_t>(graph));
+    };
+#define SET_OPERATION(name) table.run_##name = cuda_##name;
+    OPERATIONS(SET_OPERATION)
+    return table;
+}
+
+int device_gpu_count(void) {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+shoal_status device_open_gpu(int ordinal, device **opened) {
+    static const backend table = make_backend();
+    cudaDeviceProp properties;
+    cudaError_t error = cudaSetDevice(ordinal);
+    if (error == cudaSuccess)
+        error = cudaGetDeviceProperties(&properties, ordinal);
+    if (error != cudaSuccess)
+        return FAIL(SHOAL_FAILED_PRECONDITION, "cannot use GPU %d: %s", ordinal,
+                    cudaGetErrorString(error));
+    if (properties.major != 9)
+        return FAIL(SHOAL_FAILED_PRECONDITION,
+                    "GPU %d (%s) has compute capability %d.%d, and the kernels need Hopper (9.0); "
+                    "--device cpu runs anywhere",
+                    ordinal, properties.name, properties.major, properties.minor);
+
+    gpu_device *self = NEW(gpu_device, 1);
+    device *dev = &self->base;
+    dev->backend = &table;
+    dev->kind = DEVICE_CUDA;
+    snprintf(dev->name, sizeof dev->name, "GPU %d (%.96s)", ordinal, properties.name);
+    self->ordinal = ordinal;
+    self->multiprocessors = properties.multiProcessorCount;
+    cudaStream_t stream = nullptr;
+    check(dev, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+    dev->stream = stream;
+    for (cudaEvent_t &mark : self->marks)
+        check(dev, cudaEventCreateWithFlags(&mark, cudaEventDisableTiming), "making an event");
+    if (dev->failure != SHOAL_OK) {
+        status_set_message("%s", dev->failure_message);
+        close_gpu(dev);
+        return SHOAL_INTERNAL;
+    }
+    *opened = dev;
+    return SHOAL_OK;
+}

@@ -1,0 +1,63 @@
+// Launching kernels, and the rules of the chain that they form.
+//
+// Every kernel is a programmatic dependent launch: it may start while those before it still run.
+//  * Every kernel calls wait_for_inputs() in every block, before it writes any global memory
+//    (scratch included) and before it reads what an earlier kernel wrote.
+//  * A product (the kernels that stream weights in linear and experts) calls start_next() after
+//    that wait. Every other kernel calls it first of all, so that the next product's weights are on
+//    their way while the small kernels run.
+//  * So before its wait, a kernel may read weights, and whatever was written before the latest
+//    product began. It reads the latter with __ldcg, as its SM's L1 may hold an older copy.
+//  * Pointers to what earlier kernels wrote are never __restrict__ or read with __ldg: the compiler
+//    would be free to move such a load above the wait.
+//
+// Two products are resident at once, with a small kernel between them. Small kernels keep under
+// 16 KiB of shared memory and 16 Ki registers a block where they can.
+#pragma once
+
+#include "backend.h"
+
+#include <cuda_runtime.h>
+
+constexpr int WARP = 32;
+
+struct gpu_device {
+    device base;
+    int ordinal;
+    int multiprocessors;
+    cudaEvent_t marks[DEVICE_MARKS];
+};
+
+static inline int multiprocessors(const device *dev) {
+    return reinterpret_cast<const gpu_device *>(dev)->multiprocessors;
+}
+
+struct launch_shape {
+    dim3 grid;
+    dim3 block;
+    size_t shared_bytes = 0;
+    unsigned cluster = 1; // blocks along x
+};
+
+// Does nothing while the device is measuring, or for an empty grid.
+void launch_kernel(device *dev, const void *kernel, const launch_shape &shape, void **arguments);
+
+template <typename T>
+struct same_type {
+    using type = T;
+};
+
+template <typename... Parameters>
+static void launch(device *dev, void (*kernel)(Parameters...), const launch_shape &shape,
+                   typename same_type<Parameters>::type... arguments) {
+    void *addresses[] = {const_cast<void *>(static_cast<const void *>(&arguments))...};
+    launch_kernel(dev, reinterpret_cast<const void *>(kernel), shape, addresses);
+}
+
+__device__ __forceinline__ void wait_for_inputs() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ void start_next() {
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}

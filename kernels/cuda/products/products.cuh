@@ -1,0 +1,24 @@
+// The three forms of the weight-streaming operations. dispatch.cu chooses among them.
+#pragma once
+
+#include "cuda/launch.cuh"
+
+// Float32 arithmetic, for every valid shape and format.
+void plain_linear(device *dev, const linear_args &args);
+void plain_experts(device *dev, const experts_args &args);
+
+// The tuned forms take BF16 inputs, and matrices for which this holds.
+static inline bool is_tuned(const matrix &weight) {
+    return weight.format != MATRIX_F32 && format_bytes(weight.format, weight.cols) % 128 == 0;
+}
+
+// A few rows, at the speed of memory.
+constexpr int NARROW_ROWS = 8;
+bool narrow_takes(const linear_args &args);
+bool narrow_takes(const experts_args &args);
+void narrow_linear(device *dev, const linear_args &args);
+void narrow_experts(device *dev, const experts_args &args);
+
+// Any number of rows, on wgmma.
+void wide_linear(device *dev, const linear_args &args);
+void wide_experts(device *dev, const experts_args &args);

@@ -1,0 +1,48 @@
+// The operations. op_NAME(device, &(NAME_args){...}) runs cpu_NAME or cuda_NAME; the header that
+// declares NAME_args defines what it computes.
+//
+// On the CPU, a row's result does not depend on the other rows or on the number of threads.
+#pragma once
+
+#include "attention.h"
+#include "device.h"
+#include "experts.h"
+#include "fill.h"
+#include "linear.h"
+#include "residual.h"
+#include "sample.h"
+#include "sparse_attention.h"
+#include "step.h"
+
+#define OPERATIONS(X)                                                                              \
+    X(begin_step)                                                                                  \
+    X(gather_rows)                                                                                 \
+    X(copy_spans)                                                                                  \
+    X(add_norm)                                                                                    \
+    X(mix_streams)                                                                                 \
+    X(linear)                                                                                      \
+    X(route)                                                                                       \
+    X(experts)                                                                                     \
+    X(store_kv)                                                                                    \
+    X(paged_attention)                                                                             \
+    X(store_entries)                                                                               \
+    X(select_entries)                                                                              \
+    X(sparse_attention)                                                                            \
+    X(commit_rings)                                                                                \
+    X(sample)                                                                                      \
+    X(fill_random)
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define DECLARE_OPERATION(name) void op_##name(device *dev, const name##_args *args);
+OPERATIONS(DECLARE_OPERATION)
+#undef DECLARE_OPERATION
+
+// Whether products of BF16 rows with such a matrix have tuned kernels, for the start-up log.
+bool device_tunes_matrix(const device *dev, const matrix *weight);
+
+#ifdef __cplusplus
+}
+#endif

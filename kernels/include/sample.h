@@ -1,0 +1,40 @@
+// Sampling by Gumbel-max: the token with the largest logit / temperature + noise among those kept.
+// Noise depends on (seed, position, token id) alone, so no layout or batch changes a sample.
+#pragma once
+
+#include "step.h"
+
+enum {
+    SAMPLE_MAX_TOP = 20
+};
+
+// Top-k keeps logits that are at least the k-th largest. Top-p then keeps, of those, the fewest
+// largest whose renormalised probabilities at this temperature reach top_p, and their ties.
+typedef struct sample_request {
+    uint64_t seed;
+    int32_t row;       // the batch row that made these logits; -1 is padding, and does nothing
+    int32_t top_k;     // 0 keeps all
+    float top_p;       // 1 keeps all
+    float temperature; // 0 is greedy; ties go to the lower id
+    int32_t top_count; // alternatives to report, up to SAMPLE_MAX_TOP
+} sample_request;
+
+// Log-probabilities are the model's own: temperature 1, nothing cut.
+typedef struct sample_result {
+    int32_t token; // always inside the vocabulary
+    float logprob; // NaN if the logits held NaN or +infinity, or nothing finite
+    int32_t top_tokens[SAMPLE_MAX_TOP]; // best first; ties by id
+    float top_logprobs[SAMPLE_MAX_TOP];
+} sample_result;
+
+// Also sets the slot's cursor to (token, the row's position + 1), the position that keys the noise.
+typedef struct sample_args {
+    int count;
+    const sample_request *requests;
+    const batch_row *rows;
+    // Token t of request i is at [t / shard_width][i][t % shard_width], as an all-gather leaves it.
+    const float *logits;
+    int vocab_size, shard_width;
+    sample_result *results;
+    slot_cursor *cursors;
+} sample_args;

@@ -1,0 +1,25 @@
+// How a model declares what it keeps per sequence. The cache allocates, shares and snapshots it
+// without knowing what it means.
+#pragma once
+
+#include "common/memory.h"
+
+#include <stddef.h>
+
+typedef enum state_kind {
+    STATE_PAGED, // [pages][bytes]: append-only, and a function of the prefix alone
+    STATE_RING,  // [slots][ring_slots][bytes]: a position is at its remainder by ring_slots
+} state_kind;
+
+typedef struct state_piece {
+    state_kind kind;
+    void *pointer; // the address of the model's pointer to the array, which the cache sets
+    size_t bytes;  // of a page, or of one position in a ring; a multiple of 16
+    int ring_slots;
+    int resume_positions; // the latest positions that a ring needs to go on from a page boundary
+} state_piece;
+
+typedef struct state_layout {
+    int page_tokens;
+    ARRAY(state_piece) pieces;
+} state_layout;

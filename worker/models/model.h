@@ -1,0 +1,71 @@
+// What the engine knows of a model. In order: model_open, model_declare, place the weights and
+// buffers, bind, place the state, then forward for every step.
+#pragma once
+
+#include "kernels/operations.h"
+#include "worker/cache/state.h"
+#include "worker/comm/comm.h"
+#include "worker/weights/plan.h"
+
+#include <jansson.h>
+
+typedef struct model model;
+
+// This rank's part of the model.
+typedef struct model_shard {
+    int rank, ranks; // in its team; ranks is at most the model's max_team
+    bool exact;      // float32, with nothing quantised but the weights
+    int max_rows;    // in a step
+    int max_outputs; // rows of a step that need logits
+} model_shard;
+
+// Picks by position, from a reference, in place of the model's own. Rounding flips close picks,
+// and one flip hides any smaller fault. Either array may be NULL.
+typedef struct imposed_picks {
+    int positions;
+    const int32_t *experts; // on the device, [positions][expert_picks]
+    const int32_t *entries; // on the device, [positions][entry_picks]
+} imposed_picks;
+
+typedef struct forward_args {
+    device *dev;
+    comm *team;
+    batch batch;
+    int output_count;             // may be 0
+    const int32_t *output_rows;   // on the device; -1 is padding. NULL means every row, in order
+    tensor logits;                // F32 [output_count][vocab_shard]: this rank's share
+    const imposed_picks *imposed; // [layer_count], or NULL
+} forward_args;
+
+typedef struct model_methods {
+    shoal_status (*declare)(model *self, weight_plan *weights, device_arena *buffers);
+    // Uploads what is derived: rotary frequencies, tables of experts.
+    void (*bind)(model *self, device *dev);
+    // Allocates nothing and reads nothing back, so that it can be captured as a graph.
+    void (*forward)(model *self, const forward_args *args);
+    void (*close)(model *self);
+} model_methods;
+
+// A family's own structure begins with this.
+struct model {
+    const model_methods *methods;
+    // From the config:
+    char description[160]; // "DeepSeek-V4 (0731): 43 layers, 256 experts"
+    int vocab_size, max_context, layer_count;
+    int max_team;                   // whole KV or output groups to deal out
+    int expert_count, expert_picks; // 0 in a dense model
+    int entry_picks;                // 0 without an indexer
+    // From model_declare:
+    model_shard shard;
+    int vocab_shard; // rank r has the tokens from r * vocab_shard; the last ranks may have fewer
+    state_layout state;
+};
+
+// Reads config.json's object. The message for a model or option that is not supported names it.
+shoal_status model_open(const json_t *config, model **opened);
+
+// Lists the shard's weights, working buffers and state. Once per model.
+shoal_status model_declare(model *self, model_shard shard, weight_plan *weights,
+                           device_arena *buffers);
+
+void model_close(model *self);

@@ -1,0 +1,53 @@
+// A model lists its tensors once, with this rank's slice of each. From that list Shoal checks a
+// checkpoint, loads it, fills it with random values, or writes a new one.
+//
+// The targets get their shapes at once, and their pointers when the weights are placed.
+#pragma once
+
+#include "common/status.h"
+#include "kernels/tensor.h"
+
+typedef struct weight_plan weight_plan;
+
+typedef enum slice_axis {
+    SLICE_WHOLE,
+    SLICE_ROWS, // of a vector, its elements
+    SLICE_COLUMNS,
+} slice_axis;
+
+// A count of 0 is a tensor that other ranks hold: it is checked, and its pointers stay NULL.
+typedef struct slice {
+    slice_axis axis;
+    int first, count;
+} slice;
+
+// For random weights: about normal, with this mean and standard deviation.
+typedef struct spread {
+    float mean, deviation;
+} spread;
+
+typedef struct tensor_spec {
+    int rows, cols; // of the whole tensor; cols is 0 for a vector
+    slice slice;
+    spread random;
+} tensor_spec;
+
+// NAME.weight, and NAME.scale if the format has scales. MATRIX_BF16 also accepts other float
+// types, and the target's format then says how they were placed.
+void weights_matrix(weight_plan *plan, matrix *target, matrix_format format, tensor_spec spec,
+                    const char *name, ...) PRINTF_LIKE(5);
+
+// NAME, of any float type, placed as float32. `stored` is what the release has.
+void weights_floats(weight_plan *plan, float **target, element_type stored, tensor_spec spec,
+                    const char *name, ...) PRINTF_LIKE(5);
+
+// NAME, stored as I64 and placed as int32. Loading checks that every value is in [0, limit).
+// Random rows hold distinct values.
+void weights_indices(weight_plan *plan, int32_t **target, int limit, tensor_spec spec,
+                     const char *name, ...) PRINTF_LIKE(5);
+
+// Tensors whose names begin so may go unused. Any other unused tensor fails the check.
+void weights_ignore(weight_plan *plan, const char *prefix);
+
+// Whether the checkpoint has this tensor; false when there is none (random weights).
+bool weights_present(const weight_plan *plan, const char *name, ...) PRINTF_LIKE(2);

@@ -1,7 +1,8 @@
 // A model lists its tensors once, with this rank's slice of each. From that list Shoal checks a
 // checkpoint, loads it, fills it with random values, or writes a new one.
 //
-// The targets get their shapes at once, and their pointers when the weights are placed.
+// The targets get their shapes at once, and their pointers when the weights are placed. A tensor
+// may be listed more than once; equal slices of it share their memory.
 #pragma once
 
 #include "common/status.h"
@@ -30,6 +31,7 @@ typedef struct tensor_spec {
     int rows, cols; // of the whole tensor; cols is 0 for a vector
     slice slice;
     spread random;
+    int stack; // if not 0, the checkpoint has the rows as [stack][rows / stack][cols]
 } tensor_spec;
 
 // NAME.weight, and NAME.scale if the format has scales. MATRIX_BF16 also accepts other float

@@ -9,8 +9,10 @@ typedef struct output_stream output_stream;
 
 // Where a completion stands, at its first token, in relation to the model's reasoning.
 typedef enum reasoning_start {
-    REASONING_NONE,     // all of it is content
-    REASONING_INSIDE,   // the prompt opened the reasoning, which runs to </think>
+    REASONING_NONE,   // all of it is content
+    REASONING_INSIDE, // the prompt opened the reasoning, which runs to </think>
+    // In these two, newlines after a marker belong to the format and are dropped.
+    REASONING_INSIDE_PADDED,
     REASONING_OPTIONAL, // reasoning, if the first token is <think>
 } reasoning_start;
 

@@ -4,6 +4,7 @@
 
 #include "common/memory.h"
 #include "common/status.h"
+#include "coordinator/text/text_view.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -11,18 +12,6 @@
 
 typedef struct tokenizer tokenizer;
 typedef ARRAY(int32_t) token_array;
-
-// Bytes that someone else owns; they may hold NULs and need not end in one.
-typedef struct text_view {
-    const char *bytes;
-    size_t size;
-} text_view;
-
-// The bytes [start, end) of a text.
-typedef struct text_span {
-    size_t start, end;
-} text_span;
-typedef ARRAY(text_span) span_array;
 
 // Reads FOLDER/tokenizer.json. NOT_FOUND if there is none; UNIMPLEMENTED, naming the part, if it
 // uses something that is not built.

@@ -66,3 +66,24 @@ size_t utf8_valid_prefix(text_view text) {
     }
     return at;
 }
+
+int32_t utf8_next(text_view text, size_t *at) {
+    int32_t point = 0;
+    *at += (size_t)utf8proc_iterate((const uint8_t *)text.bytes + *at,
+                                    (utf8proc_ssize_t)(text.size - *at), &point);
+    return point;
+}
+
+int32_t utf8_previous(text_view text, size_t *at) {
+    do
+        --*at;
+    while (((uint8_t)text.bytes[*at] & 0xc0) == 0x80);
+    size_t start = *at;
+    return utf8_next(text, &start);
+}
+
+bool utf8_is_space(int32_t point) {
+    utf8proc_category_t category = utf8proc_category(point);
+    return (point >= '\t' && point <= '\r') || point == 0x85 || category == UTF8PROC_CATEGORY_ZS ||
+           category == UTF8PROC_CATEGORY_ZL || category == UTF8PROC_CATEGORY_ZP;
+}

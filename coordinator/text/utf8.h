@@ -1,7 +1,9 @@
 // Makes valid UTF-8 out of tokens' bytes, which may stop in the middle of a character or be wrong.
 #pragma once
 
-#include "coordinator/text/tokenizer.h"
+#include "coordinator/text/text_view.h"
+
+#include <stdint.h>
 
 // The start of a character whose other bytes have not come yet. All zero is none.
 typedef struct utf8_partial {
@@ -18,3 +20,10 @@ void utf8_repair_finish(utf8_partial *partial, byte_array *text);
 
 // How many bytes at the start of `text` are whole, valid characters.
 size_t utf8_valid_prefix(text_view text);
+
+// The next two take valid UTF-8, and move *at over the character that they return.
+int32_t utf8_next(text_view text, size_t *at);
+int32_t utf8_previous(text_view text, size_t *at);
+
+// Unicode's White_Space.
+bool utf8_is_space(int32_t point);

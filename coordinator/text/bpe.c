@@ -1,0 +1,202 @@
+#include "coordinator/text/bpe.h"
+
+#include <stdlib.h>
+
+// The slot that holds the pair, or the empty one where it would go.
+static bpe_merge *merge_of(const bpe_model *bpe, int32_t left, int32_t right) {
+    uint64_t key = (uint64_t)left * VOCABULARY_MOST_IDS + (uint64_t)right;
+    for (size_t at = (key * 0x9e3779b97f4a7c15U) >> 38;; at++) {
+        bpe_merge *merge = &bpe->merges[at & bpe->merge_mask];
+        if (!merge->rank || (merge->left == left && merge->right == right))
+            return merge;
+    }
+}
+
+static void heap_push(bpe_scratch *scratch, uint64_t key) {
+    uint64_t *heap = scratch->heap.items;
+    size_t at = scratch->heap.count++;
+    for (; at > 0 && heap[(at - 1) / 2] > key; at = (at - 1) / 2)
+        heap[at] = heap[(at - 1) / 2];
+    heap[at] = key;
+}
+
+static uint64_t heap_pop(bpe_scratch *scratch) {
+    uint64_t *heap = scratch->heap.items;
+    size_t count = --scratch->heap.count;
+    uint64_t least = heap[0];
+    uint64_t moved = heap[count];
+    size_t at = 0;
+    for (size_t child = 1; child < count; child = 2 * at + 1) {
+        child += child + 1 < count && heap[child + 1] < heap[child];
+        if (heap[child] >= moved)
+            break;
+        heap[at] = heap[child];
+        at = child;
+    }
+    heap[at] = moved;
+    return least;
+}
+
+// Looks up the pair that starts at `index`. What the heap held for it before is now stale, which
+// shows as a rank that differs from the symbol's.
+static void offer_pair(const bpe_model *bpe, bpe_scratch *scratch, int32_t index) {
+    bpe_symbol *symbol = &scratch->symbols.items[index];
+    symbol->rank = 0;
+    if (symbol->next < 0)
+        return;
+    const bpe_merge *merge = merge_of(bpe, symbol->id, scratch->symbols.items[symbol->next].id);
+    symbol->rank = merge->rank;
+    symbol->merged = merge->merged;
+    if (merge->rank)
+        heap_push(scratch, (uint64_t)merge->rank << 32 | (uint32_t)index);
+}
+
+static void merge_word(const bpe_model *bpe, text_view word, bpe_scratch *scratch,
+                       token_array *ids) {
+    bpe_symbol *symbols = ARRAY_RESERVE(&scratch->symbols, word.size);
+    int32_t count = 0;
+    for (size_t i = 0; i < word.size; i++) {
+        // The tokenizers library drops a byte that has no token; SmolLM2 lacks a few.
+        int32_t id = bpe->byte_ids[(uint8_t)word.bytes[i]];
+        if (id < 0)
+            continue;
+        symbols[count] = (bpe_symbol){.id = id, .previous = count - 1, .next = count + 1};
+        count++;
+    }
+    if (!count)
+        return;
+    symbols[count - 1].next = -1;
+
+    // Each merge takes one entry and adds at most two.
+    ARRAY_RESERVE(&scratch->heap, 2 * (size_t)count);
+    for (int32_t i = 0; i < count; i++)
+        offer_pair(bpe, scratch, i);
+    while (scratch->heap.count) {
+        uint64_t key = heap_pop(scratch);
+        int32_t index = (int32_t)(key & UINT32_MAX);
+        bpe_symbol *left = &symbols[index];
+        if (left->rank != key >> 32)
+            continue;
+        bpe_symbol *right = &symbols[left->next];
+        right->rank = 0;
+        left->id = left->merged;
+        left->next = right->next;
+        if (left->next >= 0)
+            symbols[left->next].previous = index;
+        offer_pair(bpe, scratch, index);
+        if (left->previous >= 0)
+            offer_pair(bpe, scratch, left->previous);
+    }
+    for (int32_t i = 0; i >= 0; i = symbols[i].next)
+        ARRAY_PUSH(ids, symbols[i].id);
+}
+
+void bpe_encode(const bpe_model *bpe, text_view word, bpe_scratch *scratch, token_array *ids) {
+    int32_t id = vocabulary_find(bpe->vocab, word);
+    if (id >= 0 && bpe->whole[id])
+        ARRAY_PUSH(ids, id);
+    else
+        merge_word(bpe, word, scratch, ids);
+}
+
+void bpe_scratch_free(bpe_scratch *scratch) {
+    free(scratch->symbols.items);
+    free(scratch->heap.items);
+}
+
+// A merge is spelled "left right" or ["left", "right"].
+static shoal_status add_merge(bpe_model *bpe, const json_t *entry, size_t index,
+                              byte_array *scratch) {
+    text_view left = view_of_json(json_array_get(entry, 0));
+    text_view right = view_of_json(json_array_get(entry, 1));
+    text_view line = view_of_json(entry);
+    size_t space = view_find(line, " ");
+    if (space < line.size) {
+        left = view_slice(line, 0, space);
+        right = view_slice(line, space + 1, line.size);
+    }
+    scratch->count = 0;
+    bool spelled = vocabulary_unspell(left, scratch);
+    size_t cut = scratch->count;
+    spelled = spelled && vocabulary_unspell(right, scratch);
+
+    text_view both = view_of_bytes(scratch);
+    bpe_merge merge = {
+        .left = vocabulary_find(bpe->vocab, view_slice(both, 0, cut)),
+        .right = vocabulary_find(bpe->vocab, view_slice(both, cut, both.size)),
+        .rank = (uint32_t)index + 1,
+        .merged = vocabulary_find(bpe->vocab, both),
+    };
+    if (!spelled || merge.left < 0 || merge.right < 0 || merge.merged < 0)
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "model.merges[%zu] does not join two byte-level tokens into a third", index);
+    *merge_of(bpe, merge.left, merge.right) = merge;
+    return SHOAL_OK;
+}
+
+static shoal_status load_merges(bpe_model *bpe, const json_t *entries) {
+    if (!json_is_array(entries))
+        return FAIL(SHOAL_INVALID_ARGUMENT, "model.merges is not a list");
+    size_t slot_count = 2;
+    while (slot_count < 2 * json_array_size(entries))
+        slot_count *= 2;
+    bpe->merges = NEW(bpe_merge, slot_count);
+    bpe->merge_mask = slot_count - 1;
+
+    byte_array scratch = {0};
+    shoal_status status = SHOAL_OK;
+    for (size_t i = 0; i < json_array_size(entries) && status == SHOAL_OK; i++)
+        status = add_merge(bpe, json_array_get(entries, i), i, &scratch);
+    free(scratch.items);
+    return status;
+}
+
+// Most words are one token, but merging a token's bytes need not lead back to it.
+static void find_whole_tokens(bpe_model *bpe, bool ignore_merges) {
+    bpe->whole = NEW(bool, bpe->vocab->tokens.count);
+    bpe_scratch scratch = {0};
+    token_array ids = {0};
+    for (int32_t id = 0; (size_t)id < bpe->vocab->tokens.count; id++) {
+        ids.count = 0;
+        if (!ignore_merges)
+            merge_word(bpe, vocabulary_bytes(bpe->vocab, id), &scratch, &ids);
+        bpe->whole[id] = ignore_merges || (ids.count == 1 && ids.items[0] == id);
+    }
+    free(ids.items);
+    bpe_scratch_free(&scratch);
+}
+
+static const char *unsupported_option(const json_t *model, bool lacks_a_byte) {
+    if (json_number_value(json_object_get(model, "dropout")) != 0)
+        return "dropout";
+    if (view_of_field(model, "continuing_subword_prefix").size)
+        return "continuing_subword_prefix";
+    if (view_of_field(model, "end_of_word_suffix").size)
+        return "end_of_word_suffix";
+    if (lacks_a_byte && json_is_true(json_object_get(model, "byte_fallback")))
+        return "byte_fallback";
+    if (lacks_a_byte && view_of_field(model, "unk_token").size)
+        return "unk_token";
+    return NULL;
+}
+
+shoal_status bpe_load(bpe_model *bpe, const vocabulary *vocab, const json_t *model) {
+    bpe->vocab = vocab;
+    bool lacks_a_byte = false;
+    for (int value = 0; value < 256; value++) {
+        char byte = (char)value;
+        bpe->byte_ids[value] = vocabulary_find(vocab, (text_view){&byte, 1});
+        lacks_a_byte |= bpe->byte_ids[value] < 0;
+    }
+    const char *option = unsupported_option(model, lacks_a_byte);
+    if (option)
+        return FAIL(SHOAL_UNIMPLEMENTED, "the BPE option %s is not supported", option);
+    TRY(load_merges(bpe, json_object_get(model, "merges")));
+    find_whole_tokens(bpe, json_is_true(json_object_get(model, "ignore_merges")));
+    return SHOAL_OK;
+}
+
+void bpe_free(bpe_model *bpe) {
+    free(bpe->merges);
+    free(bpe->whole);
+}

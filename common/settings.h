@@ -1,6 +1,7 @@
 // Every setting of every program, from one table (settings/*.def). A row gives the field, the flag
 // (--max-context), the variable (SHOAL_MAX_CONTEXT), the help text and the docs. Flags beat
-// variables, which beat defaults. The rows are:
+// variables, which beat defaults. A number's default may lie below its range, to mean "not
+// given". The rows are:
 //
 //   TEXT(name, users, default, placeholder, help)     const char *; a NULL default means unset
 //   INTEGER(name, users, default, least, most, help)  int64_t; takes K, M and G (powers of 1024)
@@ -27,7 +28,8 @@ typedef enum settings_user {
     FOR_GENERATE = 1 << 5,
     FOR_CHAT = 1 << 6,
     FOR_STATUS = 1 << 7,
-    FOR_CLIENTS = FOR_GENERATE | FOR_CHAT | FOR_STATUS,
+    FOR_ENV = 1 << 8,
+    FOR_CLIENTS = FOR_GENERATE | FOR_CHAT | FOR_STATUS | FOR_ENV,
     FOR_ALL = 0xffff,
 } settings_user;
 

@@ -19,6 +19,7 @@ static const struct {
     {FOR_WORKER, "worker"}, {FOR_CHECK, "check"},
     {FOR_SYNTH, "synth"},   {FOR_GENERATE, "generate"},
     {FOR_CHAT, "chat"},     {FOR_STATUS, "status"},
+    {FOR_ENV, "env"},
 };
 
 static char *integer_text(int64_t number) {
@@ -36,8 +37,12 @@ static char *default_text(const setting_row *row) {
     case KIND_TEXT:
         return memory_format("%s", *(const char *const *)field ? *(const char *const *)field : "");
     case KIND_INTEGER:
+        if (*(const int64_t *)field < row->least_integer)
+            break;
         return integer_text(*(const int64_t *)field);
     case KIND_REAL:
+        if (*(const double *)field < row->least_real)
+            break;
         return memory_format("%g", *(const double *)field);
     case KIND_CHOICE:
         return memory_format("%.*s", (int)strcspn(row->placeholder, "|"), row->placeholder);

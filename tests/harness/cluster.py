@@ -59,7 +59,7 @@ class Cluster:
     def wait_ready(self, timeout: float = 300) -> None:
         def is_ready() -> bool:
             assert self.process.poll() is None, f"the cluster did not start:\n{self.log()}"
-            return " is ready" in self.log() and (self.run_dir / "cluster.json").exists()
+            return "\nServing " in self.log()
 
         wait_until(is_ready, "the cluster to start", timeout)
         found = json.loads((self.run_dir / "cluster.json").read_text())

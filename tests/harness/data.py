@@ -1,4 +1,4 @@
-"""Models and data from outside the repository. A test that lacks one is skipped, with the reason."""
+"""Models and data from outside the repository. A test that lacks one is skipped."""
 
 from pathlib import Path
 

@@ -62,7 +62,8 @@ static void flags_beat_variables_which_beat_defaults(void **state) {
     assert_int_equal(values.top_k, 7);
     assert_true(values.raw);
     assert_false(values.json);
-    assert_true(values.top_p == 1);
+    assert_null(values.given[SETTING_top_p]);
+    assert_true(values.top_p == settings_defaults.top_p);
 }
 
 static void names_the_cause(void **state) {
@@ -71,7 +72,7 @@ static void names_the_cause(void **state) {
     ASSERT_REFUSED(FOR_CHAT, "unknown flag --ranks", "--ranks", "2");
     ASSERT_REFUSED(FOR_CHAT, "--seed needs a value", "--seed");
     ASSERT_REFUSED(FOR_CHAT, "--system needs a value", "--system", "--seed=1");
-    ASSERT_REFUSED(FOR_CHAT, "--max-tokens takes a whole number from 1", "--max-tokens", "0");
+    ASSERT_REFUSED(FOR_CHAT, "--max-tokens takes a whole number from 0", "--max-tokens", "4G");
     ASSERT_REFUSED(FOR_CHAT, "not '1.5'", "--max-tokens", "1.5");
     ASSERT_REFUSED(FOR_CHAT, "not 'K'", "--top-k", "K");
     ASSERT_REFUSED(FOR_CHAT, "not '-1'", "--seed", "-1");

@@ -1,0 +1,39 @@
+#include "client/cli/commands.h"
+#include "client/cli/shell.h"
+#include "common/run_dir.h"
+
+#include <stdlib.h>
+
+static void print_export(const char *name, const char *value) {
+    char *word = shell_quote(value);
+    printf("export %s=%s\n", name, word);
+    free(word);
+}
+
+static shoal_status print_variables(const settings *values) {
+    char *run_path;
+    run_dir_access access;
+    TRY(run_dir_choose(values->run_dir, &run_path));
+    shoal_status status = run_dir_read(run_path, RUN_DIR_CLIENTS, &access);
+    if (status == SHOAL_OK) {
+        char *base_url = memory_format("%s/v1", access.http);
+        char *absolute = realpath(run_path, NULL);
+        print_export("SHOAL_RUN_DIR", absolute ? absolute : run_path);
+        print_export("OPENAI_BASE_URL", base_url);
+        // OpenAI's clients insist on a key, even for a cluster that asks for none.
+        print_export("OPENAI_API_KEY", *access.api_key ? access.api_key : "none");
+        free(absolute);
+        free(base_url);
+    }
+    free(run_path);
+    return status;
+}
+
+const command env_command = {
+    .name = "env",
+    .summary = "Print the variables that point OpenAI's clients at a running cluster.",
+    .user = FOR_ENV,
+    .usage = "usage: eval \"$(shoal env [flags])\"\n\n"
+             "Sets OPENAI_BASE_URL, OPENAI_API_KEY and SHOAL_RUN_DIR for a running cluster.",
+    .run = print_variables,
+};

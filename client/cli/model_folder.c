@@ -1,0 +1,158 @@
+#include "client/cli/model_folder.h"
+
+#include "client/cli/process.h"
+#include "common/json_file.h"
+#include "common/numbers.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+// All that Shoal reads of a repository, which often holds the weights in other formats too.
+static const char *const needed_files[] = {
+    "config.json",           "generation_config.json", "tokenizer.json",
+    "tokenizer_config.json", "chat_template.jinja",    "model.safetensors.index.json",
+    "model*.safetensors",
+};
+
+// The length of the owner or the name that `text` begins with.
+static size_t hub_word_length(const char *text) {
+    size_t length = 0;
+    while (isalnum((unsigned char)text[length]) ||
+           (length > 0 && text[length] && strchr("-_.", text[length])))
+        length++;
+    return length;
+}
+
+static bool is_hub_name(const char *model) {
+    size_t owner = hub_word_length(model);
+    if (owner == 0 || model[owner] != '/')
+        return false;
+    const char *name = model + owner + 1;
+    return *name && name[hub_word_length(name)] == '\0';
+}
+
+// The model's folder in the cache, by the rules of huggingface_hub.constants.
+static char *cached_repository(const char *model) {
+    static const struct {
+        const char *variable, *below;
+    } places[] = {
+        {"HF_HUB_CACHE", ""},
+        {"HUGGINGFACE_HUB_CACHE", ""},
+        {"HF_HOME", "/hub"},
+        {"XDG_CACHE_HOME", "/huggingface/hub"},
+        {"HOME", "/.cache/huggingface/hub"},
+    };
+    const char *home = getenv("HOME"), *slash = strchr(model, '/');
+    for (size_t index = 0; index < COUNT_OF(places); index++) {
+        const char *base = getenv(places[index].variable);
+        if (!base || !*base)
+            continue;
+        bool in_home = home && base[0] == '~';
+        return memory_format("%s%s%s/models--%.*s--%s", in_home ? home : "", base + in_home,
+                             places[index].below, (int)(slash - model), model, slash + 1);
+    }
+    return NULL;
+}
+
+// The folder of the main branch's files, or NULL.
+static char *find_snapshot(const char *model) {
+    char *repository = cached_repository(model), *snapshot = NULL;
+    if (!repository)
+        return NULL;
+    char *reference = memory_format("%s/refs/main", repository);
+    FILE *file = fopen(reference, "re");
+    char commit[65];
+    if (file && fscanf(file, "%64[0-9a-f]", commit) == 1)
+        snapshot = memory_format("%s/snapshots/%s", repository, commit);
+    if (file)
+        fclose(file);
+    free(reference);
+    free(repository);
+    return snapshot;
+}
+
+static bool has_file(const char *folder, const char *name) {
+    char *path = memory_format("%s/%s", folder, name);
+    bool found = access(path, F_OK) == 0;
+    free(path);
+    return found;
+}
+
+// An interrupted download, or another program's, leaves only some of the files.
+static bool is_whole(const char *snapshot) {
+    if (!has_file(snapshot, "config.json") || !has_file(snapshot, "tokenizer.json") ||
+        !has_file(snapshot, "tokenizer_config.json"))
+        return false;
+    json_t *index, *shard;
+    if (json_file_read(snapshot, "model.safetensors.index.json", &index) != SHOAL_OK)
+        return has_file(snapshot, "model.safetensors");
+    bool whole = true;
+    const char *tensor, *previous = "";
+    json_object_foreach(json_object_get(index, "weight_map"), tensor, shard) {
+        const char *name = json_string_value(shard);
+        if (whole && name && strcmp(name, previous) != 0) {
+            whole = has_file(snapshot, name);
+            previous = name;
+        }
+    }
+    json_decref(index);
+    return whole;
+}
+
+// The client has its own time limits, and shows its own progress and errors.
+static shoal_status fetch(const char *model) {
+    log_info("fetching %s from the Hugging Face hub", model);
+    string_array words = {0};
+    words_append(&words, "hf", "download", model, NULL);
+    for (size_t index = 0; index < COUNT_OF(needed_files); index++)
+        words_append(&words, "--include", needed_files[index], NULL);
+    pid_t pid;
+    shoal_status status = process_start(&words, STDERR_FILENO, &pid);
+    string_array_free(&words);
+    if (status == SHOAL_NOT_FOUND)
+        return FAIL(status,
+                    "%s is not a folder, nor whole in the hub cache; to fetch it, put the hub's "
+                    "client `hf` on PATH (pip install huggingface_hub)",
+                    model);
+    TRY(status);
+    int wait_status;
+    if (waitpid(pid, &wait_status, 0) != pid || wait_status != 0)
+        return FAIL(SHOAL_NOT_FOUND, "%s is not a folder, and `hf download` could not fetch it",
+                    model);
+    return SHOAL_OK;
+}
+
+static shoal_status make_absolute(const char *path, char **folder) {
+    struct stat facts;
+    if (stat(path, &facts) == 0 && !S_ISDIR(facts.st_mode))
+        return FAIL(SHOAL_INVALID_ARGUMENT, "%s is a file: name the folder that holds config.json",
+                    path);
+    char *absolute = realpath(path, NULL);
+    if (!absolute)
+        return FAIL(SHOAL_NOT_FOUND, "cannot open the model's folder %s: %s", path,
+                    strerror(errno));
+    *folder = absolute;
+    return SHOAL_OK;
+}
+
+shoal_status model_folder_find(const char *model, char **folder) {
+    if (access(model, F_OK) == 0 || !is_hub_name(model))
+        return make_absolute(model, folder);
+
+    char *snapshot = find_snapshot(model);
+    if (!snapshot || !is_whole(snapshot)) {
+        free(snapshot);
+        TRY(fetch(model));
+        snapshot = find_snapshot(model);
+        if (!snapshot)
+            return FAIL(SHOAL_NOT_FOUND, "`hf download` did not put %s in the hub cache", model);
+    }
+    shoal_status status = make_absolute(snapshot, folder);
+    free(snapshot);
+    return status;
+}

@@ -1,0 +1,29 @@
+// Starts other programs, and ends them.
+#pragma once
+
+#include "common/settings.h"
+
+#include <sys/types.h>
+
+// Appends a copy of each word, up to a NULL.
+void words_append(string_array *words, ...) __attribute__((sentinel));
+
+// The path of the program `name` in this program's folder. The caller frees *path.
+shoal_status process_find_beside(const char *name, char **path);
+
+// Starts words[0], found on PATH, in a session of its own, so that Ctrl-C does not reach it. It
+// writes to `output`, and gets SIGTERM when this process dies. NOT_FOUND if there is no such
+// program.
+shoal_status process_start(const string_array *words, int output, pid_t *pid);
+
+// Becomes shoal-worker, with `words` as its arguments. Returns only on failure.
+shoal_status process_become_worker(int count, char **words);
+
+// Makes this process the parent of any descendant that loses its own.
+void process_adopt_orphans(void);
+
+// Kills and reaps every descendant. Needs process_adopt_orphans.
+void process_kill_descendants(void);
+
+// "exited with status 1" or "was ended by signal 9 (Killed)". The caller frees it.
+char *process_describe_end(int wait_status);

@@ -1,0 +1,90 @@
+#include "client/cli/commands.h"
+#include "client/cli/launch.h"
+#include "client/cli/model_folder.h"
+#include "client/cli/shell.h"
+#include "client/cli/supervisor.h"
+#include "common/run_dir.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+// The flag by which other commands find this cluster: none if they would by default.
+static char *run_dir_flag(const char *run_path) {
+    char *usual = NULL, *word = shell_quote(run_path);
+    bool found = !getenv("SHOAL_RUN_DIR") && run_dir_choose(NULL, &usual) == SHOAL_OK &&
+                 strcmp(usual, run_path) == 0;
+    char *flag = found ? memory_format("%s", "") : memory_format(" --run-dir %s", word);
+    free(word);
+    free(usual);
+    return flag;
+}
+
+// The key itself stays out of this, since it often lands in a log.
+static void announce(const settings *values) {
+    run_dir_access access;
+    if (run_dir_read(values->run_dir, RUN_DIR_CLIENTS, &access) != SHOAL_OK)
+        return;
+    char *shoal = shell_quote(program_invocation_name), *flag = run_dir_flag(values->run_dir);
+    printf("\nServing %s at %s\n\n"
+           "  %s chat%s\n\n"
+           "  eval \"$(%s env%s)\"    # sets OPENAI_BASE_URL and OPENAI_API_KEY\n"
+           "  curl \"$OPENAI_BASE_URL/chat/completions\" -H \"Authorization: Bearer "
+           "$OPENAI_API_KEY\" \\\n"
+           "    --json '{\"messages\": [{\"role\": \"user\", \"content\": \"Hello\"}]}'\n\n"
+           "Ctrl-C lets open requests finish, and then stops the cluster.\n\n",
+           values->served_name, access.http, shoal, flag, shoal, flag);
+    fflush(stdout);
+    free(shoal);
+    free(flag);
+}
+
+// Ranks on other hosts may start in another folder. The caller frees *path.
+static shoal_status choose_absolute_run_dir(const char *given, char **path) {
+    char *chosen;
+    TRY(run_dir_choose(given, &chosen));
+    char *here = chosen[0] == '/' ? NULL : getcwd(NULL, 0);
+    *path = memory_format("%s%s%s", here ? here : "", here ? "/" : "", chosen);
+    free(here);
+    free(chosen);
+    return SHOAL_OK;
+}
+
+static shoal_status serve_folder(settings values, const char *model, const char *folder,
+                                 const char *run_path) {
+    TRY(settings_set(&values, SETTING_model, folder));
+    TRY(settings_set(&values, SETTING_run_dir, run_path));
+    if (!values.served_name)
+        TRY(settings_set(&values, SETTING_served_name, model));
+    return supervise(&values, announce);
+}
+
+static shoal_status serve(const settings *values) {
+    const char *model = values->argument_count ? values->arguments[0] : values->model;
+    if (!model)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "name a model: shoal serve MODEL");
+    TRY(launch_check(values));
+    char *run_path, *folder = NULL;
+    TRY(choose_absolute_run_dir(values->run_dir, &run_path));
+    shoal_status status = model_folder_find(model, &folder);
+    if (status == SHOAL_OK)
+        status = serve_folder(*values, model, folder, run_path);
+    free(folder);
+    free(run_path);
+    return status;
+}
+
+const command serve_command = {
+    .name = "serve",
+    .summary = "Start a cluster, and run it until Ctrl-C.",
+    .user = FOR_SERVE,
+    .usage = "usage: shoal serve MODEL [flags] [-- mpirun arguments]\n\n"
+             "Starts a coordinator and the MPI ranks that compute, and runs them until Ctrl-C or\n"
+             "SIGTERM. MODEL is a checkpoint's folder or a hub name.\n\n"
+             "  shoal serve HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2\n"
+             "  shoal serve ~/models/DeepSeek-V4-Flash --ranks 8 --http 0.0.0.0:8000",
+    .most_arguments = 1,
+    .takes_tail = true,
+    .run = serve,
+};

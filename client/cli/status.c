@@ -1,0 +1,62 @@
+#include "client/cli/commands.h"
+#include "client/cli/message_json.h"
+#include "client/cli/remote.h"
+
+#include <inttypes.h>
+
+static void print_team(const Shoal__GroupStatus *group, const Shoal__TeamStatus *team) {
+    printf("  team %u: %s, ", team->index, team->state);
+    if (team->total_pages == 0)
+        printf("%.0f%% loaded\n", 100 * team->progress);
+    else
+        printf("%u running, %u waiting, %u of %u pages free (%u tokens each)\n", team->running,
+               team->waiting, team->free_pages, team->total_pages, team->page_tokens);
+    for (size_t index = 0; index < group->n_ranks; index++) {
+        const Shoal__RankStatus *rank = group->ranks[index];
+        if (rank->team == team->index)
+            printf("    rank %u: %s, pid %u, %s\n", rank->rank, rank->host, rank->pid,
+                   rank->device);
+    }
+}
+
+static void print_status(const Shoal__StatusReply *status) {
+    printf("Shoal %s: %s, up for %.0f s\n", status->version, status->state, status->uptime_seconds);
+    if (status->model)
+        printf("model: %s (%s), context of %u tokens\n", status->model->name, status->model->type,
+               status->model->max_context);
+    printf("requests: %u open, %" PRIu64 " in all\n", status->open_requests, status->requests);
+    printf("tokens: %" PRIu64 " in prompts (%" PRIu64 " from the cache), %" PRIu64 " generated\n",
+           status->prompt_tokens, status->cached_tokens, status->generated_tokens);
+    for (size_t index = 0; index < status->n_groups; index++) {
+        const Shoal__GroupStatus *group = status->groups[index];
+        printf("group %s: %s, tp %u, dp %u, %s, %s precision\n", group->id, group->state, group->tp,
+               group->dp, group->device, group->precision);
+        for (size_t team = 0; team < group->n_teams; team++)
+            print_team(group, group->teams[team]);
+    }
+}
+
+static shoal_status show_status(const settings *values) {
+    shoal_channel *channel;
+    TRY(remote_open(values->run_dir, &channel));
+    shoal_call *call = shoal_call_new(channel, values->timeout);
+    const Shoal__StatusReply *reply;
+    if (shoal_get_status(call, &(Shoal__StatusRequest)SHOAL__STATUS_REQUEST__INIT, &reply) ==
+        SHOAL_OK) {
+        if (values->json)
+            json_print(message_json(&reply->base));
+        else
+            print_status(reply);
+    }
+    shoal_channel_close(channel);
+    return remote_finish(call);
+}
+
+const command status_command = {
+    .name = "status",
+    .summary = "Show a running cluster's groups, ranks and load.",
+    .user = FOR_STATUS,
+    .usage = "usage: shoal status [flags]\n\n"
+             "Shows a running cluster's model, groups, teams, ranks and load.",
+    .run = show_status,
+};

@@ -15,9 +15,9 @@ target_link_options(libshoal PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOU
 target_include_directories(libshoal INTERFACE include ${PROJECT_SOURCE_DIR}/common/public)
 shoal_export_headers(libshoal ${messages}.h shoal/shoal.pb-c.h)
 
-install(TARGETS libshoal)
+install(TARGETS libshoal COMPONENT client)
 install(FILES include/shoal/client.h ${PROJECT_SOURCE_DIR}/common/public/shoal/status.h ${messages}.h
-        DESTINATION include/shoal)
+        DESTINATION include/shoal COMPONENT client)
 
 add_executable(example-stream examples/stream.c)
 target_link_libraries(example-stream PRIVATE libshoal)

@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from harness import SMOLLM2, hub_model, shared_data
+from harness.tiny import write_tiny_llama
 
 
 @functools.cache
@@ -36,3 +37,9 @@ def deepseek_data():
 def deepseek_tiny():
     """A small DeepSeek-V4 checkpoint, with the reference's logits under expected/."""
     return shared_data("deepseek-v4/tiny")
+
+
+@pytest.fixture
+def tiny_llama(tmp_path):
+    """A checkpoint of random weights that the test may damage. Its prompts are token ids."""
+    return write_tiny_llama(tmp_path / "tiny")

@@ -23,6 +23,7 @@ enum {
     KEY_BYTES = 32,
     LINGER_MS = 1000,
     BACKLOG = 1024,
+    CLIENT_QUEUE_MESSAGES = 4096,
 };
 
 typedef struct key_pair {
@@ -76,17 +77,17 @@ static shoal_status set_shared_options(void *socket, const char *endpoint) {
     return set_option(socket, ZMQ_MAXMSGSIZE, &limit, sizeof limit);
 }
 
-static shoal_status connect_dealer(void *socket, const run_dir_access *access) {
+shoal_status wire_connect_socket(void *dealer, const run_dir_access *access) {
     key_pair own;
     uint8_t server_key[KEY_BYTES];
-    TRY(set_shared_options(socket, access->endpoint));
+    TRY(set_shared_options(dealer, access->endpoint));
     TRY(decode_pair(access->secret_key, &own));
     TRY(decode_key(access->server_key, server_key));
-    TRY(set_option(socket, ZMQ_CURVE_SERVERKEY, server_key, KEY_BYTES));
-    TRY(set_option(socket, ZMQ_CURVE_PUBLICKEY, own.public, KEY_BYTES));
-    TRY(set_option(socket, ZMQ_CURVE_SECRETKEY, own.secret, KEY_BYTES));
-    TRY(set_integer(socket, ZMQ_SNDHWM, 0));
-    if (zmq_connect(socket, access->endpoint) != 0)
+    TRY(set_option(dealer, ZMQ_CURVE_SERVERKEY, server_key, KEY_BYTES));
+    TRY(set_option(dealer, ZMQ_CURVE_PUBLICKEY, own.public, KEY_BYTES));
+    TRY(set_option(dealer, ZMQ_CURVE_SECRETKEY, own.secret, KEY_BYTES));
+    TRY(set_integer(dealer, ZMQ_SNDHWM, 0));
+    if (zmq_connect(dealer, access->endpoint) != 0)
         return FAIL(SHOAL_INVALID_ARGUMENT, "cannot connect to %s: %s", access->endpoint,
                     zmq_strerror(errno));
     return SHOAL_OK;
@@ -94,7 +95,7 @@ static shoal_status connect_dealer(void *socket, const run_dir_access *access) {
 
 shoal_status wire_connect(void *context, const run_dir_access *access, void **socket) {
     void *dealer = zmq_socket(context, ZMQ_DEALER);
-    shoal_status status = connect_dealer(dealer, access);
+    shoal_status status = wire_connect_socket(dealer, access);
     if (status == SHOAL_OK)
         *socket = dealer;
     else if (dealer)
@@ -241,8 +242,7 @@ shoal_status wire_server_listen(wire_server *server, run_dir_role role, const ch
     TRY(set_integer(router, ZMQ_ZAP_ENFORCE_DOMAIN, 1));
     TRY(set_integer(router, ZMQ_ROUTER_MANDATORY, 1));
     // What waits for a team is bounded by admission, and none of it may be dropped.
-    if (role == RUN_DIR_WORKERS)
-        TRY(set_integer(router, ZMQ_SNDHWM, 0));
+    TRY(set_integer(router, ZMQ_SNDHWM, role == RUN_DIR_WORKERS ? 0 : CLIENT_QUEUE_MESSAGES));
 
     if (strncmp(endpoint, "ipc://", strlen("ipc://")) == 0)
         TRY(bind_path(router, endpoint, access));

@@ -11,6 +11,9 @@
 // caller raises ZMQ_LINGER.
 shoal_status wire_connect(void *context, const run_dir_access *access, void **socket);
 
+// The same for a DEALER socket of the caller's own, which may have a monitor on it already.
+shoal_status wire_connect_socket(void *dealer, const run_dir_access *access);
+
 // The listening side: a ZeroMQ context, and the thread that checks keys.
 typedef struct wire_server wire_server;
 

@@ -9,7 +9,8 @@
 #include <zmq.h>
 
 enum {
-    BLOCK_BYTES = 1 << 20,
+    LEAST_BLOCK_BYTES = 4096,
+    MOST_KEPT_BYTES = 4 << 20,
     // Two bytes on the wire can stand for a whole empty struct, so unpacking needs its own limit.
     MAX_UNPACKED_BYTES = 4 * WIRE_MAX_MESSAGE_BYTES,
 };
@@ -24,7 +25,7 @@ static void *arena_bytes(wire_arena *arena, size_t size) {
     size = ROUND_UP(size, alignof(max_align_t));
     wire_block *block = arena->newest;
     if (!block || block->size - block->used < size) {
-        size_t room = MAX(size, BLOCK_BYTES);
+        size_t room = MAX(size, MIN(2 * arena->taken + LEAST_BLOCK_BYTES, MOST_KEPT_BYTES));
         block = memory_zeroed(1, sizeof *block + room);
         block->older = arena->newest;
         block->size = room;
@@ -40,21 +41,29 @@ void *wire_arena_take(wire_arena *arena, size_t count, size_t size) {
     return memset(arena_bytes(arena, count * size), 0, count * size);
 }
 
-void wire_arena_clear(wire_arena *arena) {
-    while (arena->newest && (arena->newest->older || arena->newest->size > BLOCK_BYTES)) {
-        wire_block *block = arena->newest;
-        arena->newest = block->older;
+static void free_blocks(wire_block *block) {
+    while (block) {
+        wire_block *older = block->older;
         free(block);
+        block = older;
     }
-    if (arena->newest)
-        arena->newest->used = 0;
+}
+
+void wire_arena_clear(wire_arena *arena) {
+    wire_block *kept = arena->newest;
+    if (!kept || kept->size > MOST_KEPT_BYTES) {
+        wire_arena_free(arena);
+        return;
+    }
+    free_blocks(kept->older);
+    kept->older = NULL;
+    kept->used = 0;
     arena->taken = 0;
 }
 
 void wire_arena_free(wire_arena *arena) {
-    wire_arena_clear(arena);
-    free(arena->newest);
-    arena->newest = NULL;
+    free_blocks(arena->newest);
+    *arena = (wire_arena){0};
 }
 
 static void *allocate_for_protobuf(void *context, size_t size) {

@@ -1,0 +1,6 @@
+foreach(folder text loop request routing rpc http)
+  add_subdirectory(${folder})
+endforeach()
+
+add_executable(shoal-coordinator main.c)
+target_link_libraries(shoal-coordinator PRIVATE coordinator_http coordinator_rpc)

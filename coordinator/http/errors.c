@@ -1,0 +1,74 @@
+#include "coordinator/http/errors.h"
+
+#include "common/numbers.h"
+#include "coordinator/http/json_out.h"
+
+#include <stdlib.h>
+
+typedef struct error_kind {
+    shoal_status status;
+    int http_code;
+    const char *type, *code;
+} error_kind;
+
+// SDKs retry 429 and 5xx, so whatever would fail again must be neither.
+static const error_kind kinds[] = {
+    {SHOAL_INTERNAL, 500, "server_error", NULL},
+    {SHOAL_INVALID_ARGUMENT, 400, "invalid_request_error", NULL},
+    {SHOAL_FAILED_PRECONDITION, 400, "invalid_request_error", NULL},
+    {SHOAL_UNIMPLEMENTED, 400, "invalid_request_error", "unsupported_parameter"},
+    {SHOAL_OUT_OF_RANGE, 400, "invalid_request_error", "context_length_exceeded"},
+    {SHOAL_UNAUTHENTICATED, 401, "authentication_error", "invalid_api_key"},
+    {SHOAL_NOT_FOUND, 404, "invalid_request_error", "model_not_found"},
+    {SHOAL_RESOURCE_EXHAUSTED, 429, "rate_limit_error", "rate_limit_exceeded"},
+    {SHOAL_UNAVAILABLE, 503, "server_error", "unavailable"},
+};
+
+static const error_kind *kind_of(shoal_status status) {
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (kinds[i].status == status)
+            return &kinds[i];
+    return &kinds[0];
+}
+
+static void put_text_or_null(byte_array *out, const char *text) {
+    if (text)
+        put_text(out, text);
+    else
+        PUT(out, "null");
+}
+
+static void put_kind(byte_array *out, const error_kind *kind, const char *culprit) {
+    PUT(out, "{\"error\":{\"message\":");
+    put_text(out, status_message());
+    PUT(out, ",\"type\":");
+    put_text(out, kind->type);
+    PUT(out, ",\"param\":");
+    put_text_or_null(out, culprit);
+    PUT(out, ",\"code\":");
+    put_text_or_null(out, kind->code);
+    PUT(out, "}}");
+}
+
+static void reply_kind(exchange *talk, const error_kind *kind, const char *culprit) {
+    if (kind->http_code == 429 || kind->http_code == 503)
+        exchange_add_header(talk, "Retry-After", "1");
+    if (kind->http_code == 401)
+        exchange_add_header(talk, "WWW-Authenticate", "Bearer");
+    byte_array body = {0};
+    put_kind(&body, kind, culprit);
+    exchange_reply(talk, kind->http_code, &body);
+    free(body.items);
+}
+
+void put_error(byte_array *out, shoal_status status, const char *culprit) {
+    put_kind(out, kind_of(status), culprit);
+}
+
+void reply_error(exchange *talk, shoal_status status, const char *culprit) {
+    reply_kind(talk, kind_of(status), culprit);
+}
+
+void reply_no_route(exchange *talk, int code) {
+    reply_kind(talk, &(error_kind){.http_code = code, .type = "invalid_request_error"}, NULL);
+}

@@ -1,0 +1,143 @@
+#include "coordinator/http/exchange.h"
+
+#include "coordinator/loop/timer.h"
+
+#include <errno.h>
+#include <event2/buffer.h>
+#include <event2/bufferevent.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+
+enum {
+    MOST_EARLY_BYTES = 64 << 10 // read ahead of a pipelining client's next request
+};
+
+struct exchange {
+    struct evhttp_request *request;
+    struct evhttp_connection *connection;
+    size_t *open_count;
+    exchange_listener listener; // cleared once the whole reply is given
+    // evhttp does not read before its first write, so it would not see the client leave.
+    struct event *departure;
+    bool streaming, writing;
+};
+
+static void stop_watching(exchange *talk) {
+    if (talk->departure)
+        event_free(talk->departure);
+    talk->departure = NULL;
+}
+
+static void free_exchange(exchange *talk) {
+    stop_watching(talk);
+    --*talk->open_count;
+    free(talk);
+}
+
+static void on_close(struct evhttp_connection *connection, void *context) {
+    (void)connection;
+    exchange *talk = context;
+    // evhttp frees a request with its connection, unless it has detached it for its user to free.
+    if (!evhttp_request_get_connection(talk->request))
+        evhttp_request_free(talk->request);
+    exchange_listener listener = talk->listener;
+    free_exchange(talk);
+    if (listener.on_gone)
+        listener.on_gone(listener.context);
+}
+
+static void on_complete(struct evhttp_request *request, void *context) {
+    (void)request;
+    exchange *talk = context;
+    struct bufferevent *socket = evhttp_connection_get_bufferevent(talk->connection);
+    struct timeval timeout = timer_span(EXCHANGE_TIMEOUT_SECONDS);
+    bufferevent_set_timeouts(socket, &timeout, &timeout);
+    bufferevent_setwatermark(socket, EV_READ, 0, 0);
+    evhttp_connection_set_closecb(talk->connection, NULL, NULL);
+    free_exchange(talk);
+}
+
+static void on_readable(evutil_socket_t descriptor, short what, void *context) {
+    (void)what;
+    exchange *talk = context;
+    char byte = 0;
+    ssize_t size = recv(descriptor, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+    if (size > 0)
+        stop_watching(talk); // the next request, pipelined
+    else if (size == 0 || (errno != EAGAIN && errno != EINTR))
+        evhttp_connection_free(talk->connection);
+}
+
+exchange *exchange_open(struct evhttp_request *request, size_t *open_count) {
+    exchange *talk = NEW(exchange, 1);
+    talk->request = request;
+    talk->connection = evhttp_request_get_connection(request);
+    talk->open_count = open_count;
+    ++*open_count;
+    evhttp_connection_set_closecb(talk->connection, on_close, talk);
+    evhttp_request_set_on_complete_cb(request, on_complete, talk);
+
+    // A client that waits for its answer sends nothing, so only writes keep their deadline.
+    struct bufferevent *socket = evhttp_connection_get_bufferevent(talk->connection);
+    struct timeval timeout = timer_span(EXCHANGE_TIMEOUT_SECONDS);
+    bufferevent_set_timeouts(socket, NULL, &timeout);
+    bufferevent_setwatermark(socket, EV_READ, 0, MOST_EARLY_BYTES);
+    talk->departure = event_new(bufferevent_get_base(socket), bufferevent_getfd(socket),
+                                EV_READ | EV_PERSIST, on_readable, talk);
+    event_add(talk->departure, NULL);
+    return talk;
+}
+
+void exchange_listen(exchange *talk, exchange_listener listener) {
+    talk->listener = listener;
+}
+
+void exchange_add_header(exchange *talk, const char *name, const char *value) {
+    evhttp_add_header(evhttp_request_get_output_headers(talk->request), name, value);
+}
+
+void exchange_reply(exchange *talk, int code, const byte_array *json) {
+    stop_watching(talk);
+    talk->listener = (exchange_listener){0};
+    exchange_add_header(talk, "Content-Type", "application/json");
+    if (evhttp_request_get_command(talk->request) != EVHTTP_REQ_HEAD)
+        evbuffer_add(evhttp_request_get_output_buffer(talk->request), json->items, json->count);
+    evhttp_send_reply(talk->request, code, code == 429 ? "Too Many Requests" : NULL, NULL);
+}
+
+static void on_written(struct evhttp_connection *connection, void *context) {
+    (void)connection;
+    exchange *talk = context;
+    talk->writing = false;
+    if (talk->listener.on_writable)
+        talk->listener.on_writable(talk->listener.context);
+}
+
+void exchange_stream(exchange *talk, const byte_array *events) {
+    if (!talk->streaming) {
+        stop_watching(talk);
+        exchange_add_header(talk, "Content-Type", "text/event-stream; charset=utf-8");
+        exchange_add_header(talk, "Cache-Control", "no-cache");
+        exchange_add_header(talk, "X-Accel-Buffering", "no"); // for nginx in front
+        evhttp_send_reply_start(talk->request, HTTP_OK, NULL);
+        talk->streaming = true;
+    }
+    struct evbuffer *chunk = evhttp_request_get_output_buffer(talk->request);
+    evbuffer_add(chunk, events->items, events->count);
+    talk->writing = true;
+    evhttp_send_reply_chunk_with_cb(talk->request, chunk, on_written, talk);
+}
+
+void exchange_end_stream(exchange *talk, const byte_array *events) {
+    exchange_stream(talk, events);
+    talk->listener = (exchange_listener){0};
+    evhttp_send_reply_end(talk->request);
+}
+
+bool exchange_is_streaming(const exchange *talk) {
+    return talk->streaming;
+}
+
+bool exchange_is_writable(const exchange *talk) {
+    return !talk->writing;
+}

@@ -1,0 +1,38 @@
+// One HTTP request and its reply, with evhttp's traps about lifetimes and departures kept inside.
+//
+// The opener owns an exchange until it gives the last of the reply, or until `on_gone` is called.
+#pragma once
+
+#include "common/memory.h"
+
+#include <event2/http.h>
+#include <stdbool.h>
+
+// For a request to arrive, and for a client to read any of what was written to it.
+#define EXCHANGE_TIMEOUT_SECONDS 75.0
+
+typedef struct exchange exchange;
+
+// Called only from the loop, never from inside the functions below.
+typedef struct exchange_listener {
+    void (*on_gone)(void *context);     // the client has left, or stopped reading
+    void (*on_writable)(void *context); // may be NULL
+    void *context;
+} exchange_listener;
+
+// *open_count includes this exchange until its reply has been written or its client has gone.
+exchange *exchange_open(struct evhttp_request *request, size_t *open_count);
+void exchange_listen(exchange *talk, exchange_listener listener);
+
+void exchange_add_header(exchange *talk, const char *name, const char *value);
+
+// The whole reply.
+void exchange_reply(exchange *talk, int code, const byte_array *json);
+
+// Server-sent events. The first call sends the headers, with status 200.
+void exchange_stream(exchange *talk, const byte_array *events);
+void exchange_end_stream(exchange *talk, const byte_array *events);
+bool exchange_is_streaming(const exchange *talk);
+
+// False from exchange_stream until the kernel has taken it all, when `on_writable` is called.
+bool exchange_is_writable(const exchange *talk);

@@ -1,0 +1,152 @@
+#include "coordinator/http/routes.h"
+
+#include "common/numbers.h"
+#include "coordinator/http/json_out.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static shoal_status check_model(const route_call *call) {
+    const char *name = NULL;
+    TRY(field_name(call->body, "model", &name));
+    shoal_status status = served_model_match(call->shared->model, name);
+    if (status != SHOAL_OK)
+        *call->body.culprit = "model";
+    return status;
+}
+
+static shoal_status complete_text(route_call *call) {
+    TRY(check_model(call));
+    return completion_read_text(call->shared, call->body, &call->request);
+}
+
+static shoal_status complete_chat(route_call *call) {
+    TRY(check_model(call));
+    return completion_read_chat(call->shared, call->body, &call->request);
+}
+
+static void put_max_context(route_call *call) {
+    PUT(&call->reply, ",\"max_model_len\":");
+    if (call->max_context)
+        put_integer(&call->reply, call->max_context);
+    else
+        PUT(&call->reply, "null");
+}
+
+static shoal_status read_text_to_tokenize(fields body, prompt_source *source) {
+    const json_t *prompt = field_get(body, "prompt");
+    bool adds_special_tokens = true;
+    if (!json_is_string(prompt))
+        return field_refuse(body, "prompt", "a string, unless messages is given");
+    TRY(field_bool(body, "add_special_tokens", &adds_special_tokens));
+    *source = (prompt_source){.form = PROMPT_TEXT,
+                              .text = view_of_string(prompt),
+                              .omit_special_tokens = !adds_special_tokens};
+    return SHOAL_OK;
+}
+
+static shoal_status tokenize(route_call *call) {
+    prompt_source source;
+    TRY(check_model(call));
+    TRY(field_get(call->body, "messages") ? completion_read_messages(call->body, &source)
+                                          : read_text_to_tokenize(call->body, &source));
+    token_array ids = {0};
+    reasoning_start reasoning;
+    *call->body.culprit = prompt_field(source.form);
+    shoal_status status = prompt_encode(call->shared->model, &source, &ids, &reasoning);
+    if (status == SHOAL_OK) {
+        PUT(&call->reply, "{\"count\":");
+        put_integer(&call->reply, (int64_t)ids.count);
+        put_max_context(call);
+        PUT(&call->reply, ",\"tokens\":");
+        put_ids(&call->reply, ids.items, ids.count);
+        PUT(&call->reply, "}");
+    }
+    free(ids.items);
+    return status;
+}
+
+static shoal_status detokenize(route_call *call) {
+    TRY(check_model(call));
+    const json_t *list = field_get(call->body, "tokens");
+    if (!list)
+        return field_refuse(call->body, "tokens", "given");
+    token_array ids = {0};
+    byte_array text = {0};
+    *call->body.culprit = "tokens";
+    shoal_status status = field_ids(call->body, "tokens", list, &ids);
+    if (status == SHOAL_OK)
+        status = served_model_decode(call->shared->model, ids.items, ids.count, &text);
+    if (status == SHOAL_OK) {
+        PUT(&call->reply, "{\"prompt\":");
+        put_string(&call->reply, text.items, text.count);
+        PUT(&call->reply, "}");
+    }
+    free(ids.items);
+    free(text.items);
+    return status;
+}
+
+static void put_model(route_call *call) {
+    PUT(&call->reply, "{\"id\":");
+    put_text(&call->reply, call->shared->model->name);
+    PUT(&call->reply, ",\"object\":\"model\",\"owned_by\":\"shoal\",\"created\":");
+    put_integer(&call->reply, call->shared->started);
+    put_max_context(call);
+    PUT(&call->reply, "}");
+}
+
+static shoal_status list_models(route_call *call) {
+    PUT(&call->reply, "{\"object\":\"list\",\"data\":[");
+    put_model(call);
+    PUT(&call->reply, "]}");
+    return SHOAL_OK;
+}
+
+static shoal_status show_model(route_call *call) {
+    char *name = evhttp_uridecode(call->rest, 0, NULL);
+    shoal_status status = served_model_match(call->shared->model, name);
+    free(name);
+    if (status == SHOAL_OK)
+        put_model(call);
+    return status;
+}
+
+static shoal_status report_health(route_call *call) {
+    router_state state = router_get_state(call->shared->routes);
+    call->code = state == ROUTER_READY ? HTTP_OK : HTTP_SERVUNAVAIL;
+    PUT(&call->reply, "{\"status\":");
+    put_text(&call->reply, router_state_name(state));
+    if (state == ROUTER_LOADING) {
+        char progress[32];
+        snprintf(progress, sizeof progress, ",\"progress\":%.3f",
+                 router_progress(call->shared->routes));
+        bytes_append_text(&call->reply, progress);
+    }
+    PUT(&call->reply, "}");
+    return SHOAL_OK;
+}
+
+static const route routes[] = {
+    {"/v1/completions", .is_post = true, .answer = complete_text},
+    {"/v1/chat/completions", .is_post = true, .answer = complete_chat},
+    {"/tokenize", .is_post = true, .answer = tokenize},
+    {"/detokenize", .is_post = true, .answer = detokenize},
+    {"/v1/models", .answer = list_models},
+    {"/v1/models/", .answer = show_model},
+    {"/health", .needs_no_key = true, .answer = report_health},
+};
+
+const route *route_find(const char *path, const char **rest) {
+    for (size_t i = 0; i < COUNT_OF(routes); i++) {
+        size_t length = strlen(routes[i].path);
+        if (strncmp(path, routes[i].path, length) != 0)
+            continue;
+        *rest = path + length;
+        bool takes_rest = routes[i].path[length - 1] == '/';
+        if (takes_rest ? **rest != '\0' : !**rest || strcmp(*rest, "/") == 0)
+            return &routes[i];
+    }
+    return NULL;
+}

@@ -1,0 +1,209 @@
+#include "coordinator/http/server.h"
+
+#include "common/log.h"
+#include "coordinator/http/errors.h"
+#include "coordinator/http/routes.h"
+#include "coordinator/loop/timer.h"
+#include "proto/address.h"
+
+#include <errno.h>
+#include <event2/buffer.h>
+#include <event2/listener.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define ACCEPT_PAUSE_SECONDS 0.5
+
+enum {
+    BACKLOG = 4096, // one SDK client may open a thousand connections at once
+    MAX_HEADER_BYTES = 64 << 10,
+    MAX_REQUEST_ID_BYTES = 200,
+    EVERY_METHOD = 0xffff,
+};
+
+struct http_server {
+    const service *shared;
+    struct evhttp *http;
+    char *api_key; // NULL if none is needed
+    size_t open_exchanges;
+};
+
+// A request on its way through its route, perhaps on another thread.
+typedef struct visit {
+    const route *path;
+    exchange *talk; // NULL once the client has gone
+    struct evbuffer *body;
+    offload_job job;
+    route_call call;
+    const char *culprit;
+} visit;
+
+static shoal_status run_route(void *context) {
+    visit *open = context;
+    json_t *object = NULL;
+    if (open->path->is_post) {
+        size_t size = evbuffer_get_length(open->body);
+        TRY(fields_parse((const char *)evbuffer_pullup(open->body, -1), size, &object));
+        evbuffer_drain(open->body, size);
+    }
+    open->call.body = (fields){object, &open->culprit};
+    shoal_status status = open->path->answer(&open->call);
+    json_decref(object);
+    return status;
+}
+
+static void on_route_done(void *context, shoal_status status) {
+    visit *open = context;
+    if (open->talk && status != SHOAL_OK) {
+        log_debug("%s was refused: %s", open->path->path, shoal_status_name(status));
+        reply_error(open->talk, status, open->culprit);
+    } else if (open->talk && open->call.request) {
+        completion_serve(open->call.request, open->talk);
+        open->call.request = NULL;
+    } else if (open->talk) {
+        exchange_reply(open->talk, open->call.code, &open->call.reply);
+    }
+    completion_free(open->call.request);
+    free(open->call.reply.items);
+    evbuffer_free(open->body);
+    free(open);
+}
+
+static void on_gone(void *context) {
+    visit *open = context;
+    open->talk = NULL;
+}
+
+static void start_visit(const service *shared, const route *path, const char *rest, exchange *talk,
+                        struct evbuffer *body) {
+    visit *open = NEW(visit, 1);
+    open->path = path;
+    open->talk = talk;
+    open->body = evbuffer_new();
+    if (path->is_post)
+        evbuffer_add_buffer(open->body, body);
+    open->call = (route_call){.shared = shared,
+                              .max_context = router_max_context(shared->routes),
+                              .rest = path->is_post ? NULL : rest,
+                              .code = HTTP_OK};
+    open->job = (offload_job){.work = run_route,
+                              .done = on_route_done,
+                              .context = open,
+                              .input_bytes = evbuffer_get_length(open->body)};
+    exchange_listen(talk, (exchange_listener){.on_gone = on_gone, .context = open});
+    offload_run(shared->pool, &open->job);
+}
+
+static bool is_key(const http_server *server, const char *given) {
+    size_t size = strlen(server->api_key);
+    return given && strlen(given) == size && sodium_memcmp(given, server->api_key, size) == 0;
+}
+
+static shoal_status check_key(const http_server *server, const struct evkeyvalq *headers) {
+    if (!server->api_key)
+        return SHOAL_OK;
+    const char *bearer = evhttp_find_header(headers, "Authorization");
+    const char *plain = evhttp_find_header(headers, "x-api-key");
+    if (!bearer && !plain)
+        return FAIL(SHOAL_UNAUTHENTICATED, "send the header 'Authorization: Bearer KEY', with the "
+                                           "api_key of the run directory's cluster.json");
+    size_t scheme = strlen("Bearer ");
+    bool has_bearer = bearer && strncasecmp(bearer, "Bearer ", scheme) == 0;
+    if ((has_bearer && is_key(server, bearer + scheme + strspn(bearer + scheme, " "))) ||
+        is_key(server, plain))
+        return SHOAL_OK;
+    return FAIL(SHOAL_UNAUTHENTICATED, "the API key is wrong");
+}
+
+static void echo_request_id(exchange *talk, const struct evkeyvalq *headers) {
+    const char *id = evhttp_find_header(headers, "x-request-id");
+    if (!id || strlen(id) > MAX_REQUEST_ID_BYTES)
+        return;
+    for (const char *letter = id; *letter; letter++)
+        if (*letter < ' ' || *letter > '~')
+            return;
+    exchange_add_header(talk, "x-request-id", id);
+}
+
+static void on_request(struct evhttp_request *request, void *context) {
+    http_server *server = context;
+    exchange *talk = exchange_open(request, &server->open_exchanges);
+    const struct evkeyvalq *headers = evhttp_request_get_input_headers(request);
+    echo_request_id(talk, headers);
+    const char *target = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
+    const char *rest = NULL;
+    const route *path = route_find(target ? target : "", &rest);
+    unsigned allowed = path && path->is_post ? EVHTTP_REQ_POST : EVHTTP_REQ_GET | EVHTTP_REQ_HEAD;
+    if (!(path && path->needs_no_key) && check_key(server, headers) != SHOAL_OK) {
+        reply_error(talk, SHOAL_UNAUTHENTICATED, NULL);
+    } else if (!path) {
+        status_set_message("there is no route %.200s", target ? target : "");
+        reply_no_route(talk, HTTP_NOTFOUND);
+    } else if (!(evhttp_request_get_command(request) & allowed)) {
+        const char *methods = path->is_post ? "POST" : "GET, HEAD";
+        exchange_add_header(talk, "Allow", methods);
+        status_set_message("%s takes only %s", path->path, methods);
+        reply_no_route(talk, HTTP_BADMETHOD);
+    } else {
+        start_visit(server->shared, path, rest, talk, evhttp_request_get_input_buffer(request));
+    }
+}
+
+static void resume_accepting(evutil_socket_t descriptor, short what, void *listener) {
+    (void)descriptor;
+    (void)what;
+    evconnlistener_enable(listener);
+}
+
+// Out of descriptors, the listener stays readable, and the loop would spin on it.
+static void pause_accepting(struct evconnlistener *listener, void *context) {
+    (void)context;
+    log_warning("cannot accept an HTTP connection: %s", strerror(errno));
+    struct timeval pause = timer_span(ACCEPT_PAUSE_SECONDS);
+    evconnlistener_disable(listener);
+    event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_accepting, listener,
+                    &pause);
+}
+
+shoal_status http_server_start(const service *shared, run_dir_access *access,
+                               http_server **server) {
+    int socket = -1;
+    char reachable[ADDRESS_BYTES];
+    shoal_status status = address_listen(shared->options->http, BACKLOG, &socket, reachable);
+    if (status != SHOAL_OK)
+        return FAIL(status, "--http: %s", status_message());
+    snprintf(access->http, sizeof access->http, "http://%s", reachable);
+
+    http_server *made = NEW(http_server, 1);
+    made->shared = shared;
+    made->api_key = shared->options->no_api_key ? NULL : memory_format("%s", access->api_key);
+    made->http = evhttp_new(shared->loop);
+    evhttp_set_gencb(made->http, on_request, made);
+    evhttp_set_allowed_methods(made->http, EVERY_METHOD);
+    evhttp_set_max_headers_size(made->http, MAX_HEADER_BYTES);
+    evhttp_set_max_body_size(made->http, shared->options->max_body);
+    evhttp_set_timeout(made->http, (int)EXCHANGE_TIMEOUT_SECONDS);
+    // An oversize body is read and dropped, so that its sender sees the 413 and not a reset.
+    evhttp_set_flags(made->http, EVHTTP_SERVER_LINGERING_CLOSE);
+    struct evconnlistener *listener = evconnlistener_new(
+        shared->loop, NULL, NULL, LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, socket);
+    evconnlistener_set_error_cb(listener, pause_accepting);
+    evhttp_bind_listener(made->http, listener);
+    *server = made;
+    return SHOAL_OK;
+}
+
+void http_server_free(http_server *server) {
+    if (!server)
+        return;
+    evhttp_free(server->http);
+    free(server->api_key);
+    free(server);
+}
+
+bool http_server_is_idle(const http_server *server) {
+    return !server->open_exchanges;
+}

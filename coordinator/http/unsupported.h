@@ -1,0 +1,13 @@
+// Fields that other servers obey and Shoal does not. Ignoring one would give a different answer
+// from the one asked for, so it is refused, unless it holds the value that does nothing.
+#pragma once
+
+#include "coordinator/http/fields.h"
+
+typedef enum unsupported_scope {
+    UNSUPPORTED_IN_GENERATION,
+    UNSUPPORTED_IN_CHAT_PROMPTS,
+} unsupported_scope;
+
+// UNIMPLEMENTED, naming the field.
+shoal_status refuse_unsupported(fields body, unsupported_scope scope);

@@ -1,0 +1,1 @@
+shoal_folder(coordinator_loop USES proto PkgConfig::event)

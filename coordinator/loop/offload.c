@@ -1,0 +1,136 @@
+#include "coordinator/loop/offload.h"
+
+#include "common/memory.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+enum {
+    THREADS = 4,
+    MOST_INLINE_BYTES = 8 << 10,
+    MOST_WAITING_BYTES = 512 << 20,
+};
+
+STAILQ_HEAD(job_queue, offload_job);
+
+struct offload {
+    pthread_t threads[THREADS];
+    int thread_count;
+    int bell; // an eventfd, rung when a job has finished
+    struct event *bell_rang;
+    size_t held_bytes; // the loop's own
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    struct job_queue waiting, finished;
+    bool stopping;
+};
+
+static void *work_on_jobs(void *argument) {
+    offload *pool = argument;
+    pthread_mutex_lock(&pool->lock);
+    while (!pool->stopping) {
+        offload_job *job = STAILQ_FIRST(&pool->waiting);
+        if (!job) {
+            pthread_cond_wait(&pool->changed, &pool->lock);
+            continue;
+        }
+        STAILQ_REMOVE_HEAD(&pool->waiting, link);
+        pthread_mutex_unlock(&pool->lock);
+        job->status = job->work(job->context);
+        job->message = memory_format("%s", status_message());
+        pthread_mutex_lock(&pool->lock);
+        STAILQ_INSERT_TAIL(&pool->finished, job, link);
+        eventfd_write(pool->bell, 1);
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return NULL;
+}
+
+static offload_job *take(offload *pool, struct job_queue *queue) {
+    pthread_mutex_lock(&pool->lock);
+    offload_job *job = STAILQ_FIRST(queue);
+    if (job) {
+        STAILQ_REMOVE_HEAD(queue, link);
+        pool->held_bytes -= job->input_bytes;
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return job;
+}
+
+static void deliver_finished(offload *pool) {
+    for (offload_job *job; (job = take(pool, &pool->finished));) {
+        status_set_message("%s", job->message);
+        free(job->message);
+        job->done(job->context, job->status);
+    }
+}
+
+static void on_bell(evutil_socket_t bell, short what, void *context) {
+    (void)what;
+    eventfd_t rings = 0;
+    eventfd_read(bell, &rings);
+    deliver_finished(context);
+}
+
+shoal_status offload_start(struct event_base *loop, offload **pool) {
+    int bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (bell < 0)
+        return FAIL(SHOAL_INTERNAL, "cannot make an eventfd: %s", strerror(errno));
+    offload *made = NEW(offload, 1);
+    made->bell = bell;
+    made->bell_rang = event_new(loop, bell, EV_READ | EV_PERSIST, on_bell, made);
+    event_add(made->bell_rang, NULL);
+    pthread_mutex_init(&made->lock, NULL);
+    pthread_cond_init(&made->changed, NULL);
+    STAILQ_INIT(&made->waiting);
+    STAILQ_INIT(&made->finished);
+    for (; made->thread_count < THREADS; made->thread_count++) {
+        int error = pthread_create(&made->threads[made->thread_count], NULL, work_on_jobs, made);
+        if (error) {
+            offload_stop(made);
+            return FAIL(SHOAL_INTERNAL, "cannot start a thread: %s", strerror(error));
+        }
+    }
+    *pool = made;
+    return SHOAL_OK;
+}
+
+void offload_run(offload *pool, offload_job *job) {
+    if (job->input_bytes <= MOST_INLINE_BYTES) {
+        job->done(job->context, job->work(job->context));
+    } else if (pool->held_bytes >= MOST_WAITING_BYTES) {
+        job->done(job->context, FAIL(SHOAL_RESOURCE_EXHAUSTED,
+                                     "too many large requests are waiting to be tokenised"));
+    } else {
+        pool->held_bytes += job->input_bytes;
+        pthread_mutex_lock(&pool->lock);
+        STAILQ_INSERT_TAIL(&pool->waiting, job, link);
+        pthread_cond_signal(&pool->changed);
+        pthread_mutex_unlock(&pool->lock);
+    }
+}
+
+void offload_stop(offload *pool) {
+    if (!pool)
+        return;
+    pthread_mutex_lock(&pool->lock);
+    pool->stopping = true;
+    pthread_cond_broadcast(&pool->changed);
+    pthread_mutex_unlock(&pool->lock);
+    for (int i = 0; i < pool->thread_count; i++)
+        pthread_join(pool->threads[i], NULL);
+    deliver_finished(pool);
+    for (offload_job *job; (job = take(pool, &pool->waiting));)
+        job->done(job->context, FAIL(SHOAL_UNAVAILABLE, "the coordinator is stopping"));
+    event_free(pool->bell_rang);
+    close(pool->bell);
+    pthread_cond_destroy(&pool->changed);
+    pthread_mutex_destroy(&pool->lock);
+    free(pool);
+}

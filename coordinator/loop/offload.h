@@ -1,0 +1,32 @@
+// Parses and tokenises large requests on other threads, so that streams and /health keep pace.
+#pragma once
+
+#include "common/status.h"
+
+#include <event2/event.h>
+#include <stddef.h>
+#include <sys/queue.h>
+
+typedef struct offload offload;
+
+// The owner fills the first four fields, and keeps the job in place until `done` is called.
+typedef struct offload_job {
+    shoal_status (*work)(void *context); // on any thread
+    // On the loop, with work's status and status message.
+    void (*done)(void *context, shoal_status status);
+    void *context;
+    size_t input_bytes;
+
+    shoal_status status;
+    char *message;
+    STAILQ_ENTRY(offload_job) link;
+} offload_job;
+
+shoal_status offload_start(struct event_base *loop, offload **pool);
+
+// Calls `done` exactly once. A small job is quicker than a change of thread, so it is done before
+// this returns; so is one that is refused (RESOURCE_EXHAUSTED) because too much input waits.
+void offload_run(offload *pool, offload_job *job);
+
+// Waits for running jobs; those that have not begun are done with UNAVAILABLE. Takes NULL.
+void offload_stop(offload *pool);

@@ -1,0 +1,215 @@
+// shoal-coordinator: starts the parts, runs their one event loop, and drains on a signal.
+#include "common/clock.h"
+#include "common/log.h"
+#include "common/numbers.h"
+#include "common/run_dir.h"
+#include "common/settings.h"
+#include "coordinator/http/server.h"
+#include "coordinator/loop/timer.h"
+#include "coordinator/rpc/server.h"
+#include "proto/sockets.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#define DRAIN_CHECK_SECONDS 0.01
+// For the errors of requests that were cut off to reach their clients.
+#define LAST_WORDS_SECONDS 1.0
+
+static const char usage[] =
+    "usage: shoal-coordinator --model DIR [flags]\n"
+    "\n"
+    "Takes requests over HTTP and RPC, and routes them to the shoal-worker ranks that register\n"
+    "through the same run directory. `shoal serve` starts both.";
+
+static const int stop_signals[] = {SIGTERM, SIGINT};
+
+typedef struct coordinator {
+    served_model model;
+    service shared;
+    run_dir *dir;
+    wire_server *sockets;
+    run_dir_access clients;
+    http_server *http;
+    rpc_server *rpc;
+    struct event *signals[COUNT_OF(stop_signals)];
+    struct event *drain_check; // NULL until a signal comes
+    double drain_deadline;
+    bool published, aborted;
+    char *failure; // what ended the loop, if not a signal
+} coordinator;
+
+static void publish(void *context) {
+    coordinator *self = context;
+    if (self->published || self->drain_check)
+        return;
+    self->published = true;
+    if (run_dir_publish(self->dir, RUN_DIR_CLIENTS, &self->clients) != SHOAL_OK) {
+        self->failure = memory_format("%s", status_message());
+        event_base_loopbreak(self->shared.loop);
+    }
+}
+
+static void check_drain(evutil_socket_t descriptor, short what, void *context) {
+    (void)descriptor;
+    (void)what;
+    coordinator *self = context;
+    bool is_late = clock_seconds() >= self->drain_deadline;
+    if ((http_server_is_idle(self->http) && rpc_server_is_idle(self->rpc)) ||
+        (is_late && self->aborted)) {
+        event_base_loopbreak(self->shared.loop);
+    } else if (is_late) {
+        log_warning("cutting off %zu open requests", router_open_requests(self->shared.routes));
+        status_set_message("the cluster shut down before the request finished");
+        router_abort(self->shared.routes);
+        self->aborted = true;
+        self->drain_deadline = clock_seconds() + LAST_WORDS_SECONDS;
+    }
+}
+
+// A second signal ends the wait.
+static void on_stop_signal(evutil_socket_t number, short what, void *context) {
+    (void)number;
+    (void)what;
+    coordinator *self = context;
+    if (self->drain_check) {
+        if (!self->aborted)
+            self->drain_deadline = 0;
+        return;
+    }
+    size_t open = router_open_requests(self->shared.routes);
+    if (open)
+        log_info("draining: %zu open requests have %g s to finish", open,
+                 self->shared.options->drain_timeout);
+    router_drain(self->shared.routes);
+    self->drain_deadline = clock_seconds() + self->shared.options->drain_timeout;
+    self->drain_check = timer_every(self->shared.loop, DRAIN_CHECK_SECONDS, check_drain, self);
+}
+
+static void mask_stop_signals(int how) {
+    sigset_t set;
+    sigemptyset(&set);
+    for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
+        sigaddset(&set, stop_signals[i]);
+    pthread_sigmask(how, &set, NULL);
+}
+
+static void prepare_process(void) {
+    // Held until the loop can take them; threads started meanwhile keep the mask.
+    mask_stop_signals(SIG_BLOCK);
+    signal(SIGPIPE, SIG_IGN);
+    json_object_seed(0);
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+static shoal_status listen_for(coordinator *self, run_dir_role role, void **socket,
+                               run_dir_access *access) {
+    const settings *options = self->shared.options;
+    bool clients = role == RUN_DIR_CLIENTS;
+    shoal_status status = wire_server_listen(
+        self->sockets, role, clients ? options->rpc : options->worker_rpc, socket, access);
+    if (status != SHOAL_OK)
+        return FAIL(status, "%s: %s", clients ? "--rpc" : "--worker-rpc", status_message());
+    return SHOAL_OK;
+}
+
+static shoal_status claim_run_dir(coordinator *self, run_dir_keys *keys) {
+    char *path = NULL;
+    TRY(run_dir_choose(self->shared.options->run_dir, &path));
+    shoal_status status = run_dir_claim(path, &self->dir, keys);
+    free(path);
+    return status;
+}
+
+static shoal_status start(coordinator *self) {
+    service *shared = &self->shared;
+    const settings *options = shared->options;
+    run_dir_keys keys;
+    run_dir_access workers = {0};
+    void *client_socket = NULL;
+    void *worker_socket = NULL;
+    if (!(shared->loop = event_base_new()))
+        return FAIL(SHOAL_INTERNAL, "cannot make an event loop");
+    TRY(claim_run_dir(self, &keys));
+    memcpy(self->clients.api_key, keys.api_key, sizeof keys.api_key);
+    TRY(http_server_start(shared, &self->clients, &self->http));
+    TRY(wire_server_start(&keys, &self->sockets));
+    TRY(listen_for(self, RUN_DIR_CLIENTS, &client_socket, &self->clients));
+    TRY(listen_for(self, RUN_DIR_WORKERS, &worker_socket, &workers));
+    TRY(served_model_load(options->model, options->served_name, &self->model));
+    TRY(offload_start(shared->loop, &shared->pool));
+    shared->routes = router_new(shared->loop, worker_socket, &self->model, options,
+                                (router_callback){publish, self});
+    self->rpc = rpc_server_new(shared, client_socket);
+    TRY(run_dir_publish(self->dir, RUN_DIR_WORKERS, &workers));
+
+    for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {
+        self->signals[i] = evsignal_new(shared->loop, stop_signals[i], on_stop_signal, self);
+        evsignal_add(self->signals[i], NULL);
+    }
+    mask_stop_signals(SIG_UNBLOCK);
+    log_info("listening on %s and %s for %s (%s%s)", self->clients.http, self->clients.endpoint,
+             self->model.name, self->model.chat ? "chat encoding: " : "token ids only",
+             self->model.chat ? chat_encoding_name(self->model.chat) : "");
+    if (options->no_api_key)
+        log_warning("HTTP needs no key: anyone who can reach the port can use it");
+    return SHOAL_OK;
+}
+
+static void stop(coordinator *self) {
+    mask_stop_signals(SIG_BLOCK);
+    offload_stop(self->shared.pool);
+    http_server_free(self->http);
+    if (self->rpc)
+        rpc_server_free(self->rpc);
+    if (self->shared.routes)
+        router_free(self->shared.routes);
+    wire_server_stop(self->sockets);
+    run_dir_release(self->dir);
+    for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
+        if (self->signals[i])
+            event_free(self->signals[i]);
+    if (self->drain_check)
+        event_free(self->drain_check);
+    if (self->shared.loop)
+        event_base_free(self->shared.loop);
+    served_model_free(&self->model);
+    free(self->failure);
+}
+
+static shoal_status serve(coordinator *self) {
+    const settings *options = self->shared.options;
+    if (options->argument_count || options->tail_count)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "shoal-coordinator takes only flags: see --help");
+    if (!options->model)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "give the checkpoint's folder with --model");
+    TRY(start(self));
+    if (event_base_dispatch(self->shared.loop) < 0)
+        return FAIL(SHOAL_INTERNAL, "the event loop failed");
+    return self->failure ? FAIL(SHOAL_FAILED_PRECONDITION, "%s", self->failure) : SHOAL_OK;
+}
+
+int main(int argc, char **argv) {
+    settings options = settings_defaults;
+    shoal_status status = settings_parse(FOR_COORDINATOR, argc, argv, &options);
+    log_start("coordinator", settings_log_level(&options));
+    if (status == SHOAL_OK && options.help) {
+        settings_write_help(stdout, FOR_COORDINATOR, usage);
+        return EXIT_SUCCESS;
+    }
+    prepare_process();
+    coordinator self = {
+        .shared = {.options = &options, .model = &self.model, .started = time(NULL)}};
+    if (status == SHOAL_OK)
+        status = serve(&self);
+    if (status != SHOAL_OK)
+        log_error("%s", status_message());
+    stop(&self);
+    return status == SHOAL_OK ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,1 @@
+shoal_folder(coordinator_request USES coordinator_text proto)

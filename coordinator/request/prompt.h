@@ -1,0 +1,38 @@
+// A prompt in any of the forms that requests give it, and its way to token ids.
+#pragma once
+
+#include "coordinator/request/served_model.h"
+
+#include <string.h>
+
+#define ARRAY_APPEND(array, source, number)                                                        \
+    do {                                                                                           \
+        size_t appended = (number);                                                                \
+        ARRAY_RESERVE(array, (array)->count + appended);                                           \
+        if (appended)                                                                              \
+            memcpy((array)->items + (array)->count, source, appended * sizeof *(array)->items);    \
+        (array)->count += appended;                                                                \
+    } while (0)
+
+typedef enum prompt_form {
+    PROMPT_TEXT,
+    PROMPT_IDS,
+    PROMPT_CHAT,
+} prompt_form;
+
+// Borrows everything. Only the fields of its form are read.
+typedef struct prompt_source {
+    prompt_form form;
+    text_view text;
+    bool omit_special_tokens; // the BOS and the like that the tokenizer puts around text
+    const int32_t *ids;
+    size_t id_count;
+    chat_request chat;
+} prompt_source;
+
+// The field of a request that holds a prompt of this form, for messages.
+const char *prompt_field(prompt_form form);
+
+// Fills the empty `ids`, which the caller frees even on failure. Any thread may call it.
+shoal_status prompt_encode(const served_model *model, const prompt_source *source, token_array *ids,
+                           reasoning_start *reasoning);

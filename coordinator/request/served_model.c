@@ -1,0 +1,149 @@
+#include "coordinator/request/served_model.h"
+
+#include "common/json_file.h"
+#include "common/log.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char generation_file[] = "generation_config.json";
+
+static shoal_status name_after_folder(const char *folder, char **name) {
+    char *path = realpath(folder, NULL);
+    if (!path)
+        return FAIL(SHOAL_NOT_FOUND, "cannot open %s: %s", folder, strerror(errno));
+    *name = memory_format("%s", strrchr(path, '/') + 1);
+    free(path);
+    return SHOAL_OK;
+}
+
+// Replaces the ids if the file gives any: one, or a list.
+static shoal_status read_eos_ids(const json_t *file, const char *file_name, served_model *model) {
+    const json_t *given = json_object_get(file, "eos_token_id");
+    if (!given || json_is_null(given))
+        return SHOAL_OK;
+    model->eos_ids.count = 0;
+    size_t count = json_is_array(given) ? json_array_size(given) : 1;
+    for (size_t i = 0; i < count; i++) {
+        const json_t *item = json_is_array(given) ? json_array_get(given, i) : given;
+        if (!json_is_integer(item))
+            return FAIL(SHOAL_INVALID_ARGUMENT, "%s: eos_token_id must hold token ids", file_name);
+        // A checkpoint cut down to fewer rows keeps ids that it can never produce.
+        json_int_t id = json_integer_value(item);
+        if (id >= 0 && id < model->vocab_size)
+            ARRAY_PUSH(&model->eos_ids, (int32_t)id);
+    }
+    return SHOAL_OK;
+}
+
+static shoal_status read_config(const json_t *config, served_model *model) {
+    const char *type = json_string_value(json_object_get(config, "model_type"));
+    json_int_t vocab_size = json_integer_value(json_object_get(config, "vocab_size"));
+    if (!type)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "config.json has no model_type");
+    if (vocab_size < 1 || vocab_size > INT32_MAX)
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "config.json (model_type %s): vocab_size must be a positive integer", type);
+    model->type = memory_format("%s", type);
+    model->vocab_size = (int32_t)vocab_size;
+    return read_eos_ids(config, "config.json", model);
+}
+
+static shoal_status read_default(const json_t *file, const char *name, double least, double most,
+                                 double *value) {
+    const json_t *given = json_object_get(file, name);
+    if (!given || json_is_null(given))
+        return SHOAL_OK;
+    double number = json_number_value(given);
+    if (!json_is_number(given) || number < least || number > most)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "%s: %s must be a number from %.10g to %.10g",
+                    generation_file, name, least, most);
+    *value = number;
+    return SHOAL_OK;
+}
+
+static shoal_status read_generation_config(const json_t *file, served_model *model) {
+    double top_k = 0;
+    double penalty = 1;
+    TRY(read_default(file, "temperature", 0, MAX_TEMPERATURE, &model->sampling.temperature));
+    TRY(read_default(file, "top_p", 0, 1, &model->sampling.top_p));
+    TRY(read_default(file, "top_k", -1, INT32_MAX, &top_k));
+    TRY(read_default(file, "repetition_penalty", 0, INT32_MAX, &penalty));
+    model->sampling.top_k = (int64_t)fmax(top_k, 0);
+    if (json_is_false(json_object_get(file, "do_sample")))
+        model->sampling.temperature = 0;
+    if (penalty != 1)
+        log_warning("%s asks for a repetition_penalty, which is not applied", generation_file);
+    return read_eos_ids(file, generation_file, model);
+}
+
+static shoal_status read_file(const char *folder, const char *name, served_model *model,
+                              shoal_status (*reader)(const json_t *, served_model *)) {
+    json_t *file = NULL;
+    TRY(json_file_read(folder, name, &file));
+    shoal_status status = reader(file, model);
+    json_decref(file);
+    return status;
+}
+
+shoal_status served_model_load(const char *folder, const char *name, served_model *model) {
+    *model = (served_model){.sampling = {.temperature = 1, .top_p = 1}};
+    if (name && *name)
+        model->name = memory_format("%s", name);
+    else
+        TRY(name_after_folder(folder, &model->name));
+    TRY(read_file(folder, "config.json", model, read_config));
+    shoal_status status = read_file(folder, generation_file, model, read_generation_config);
+    if (status != SHOAL_NOT_FOUND)
+        TRY(status);
+    status = tokenizer_load(folder, &model->tok);
+    if (status == SHOAL_NOT_FOUND)
+        return SHOAL_OK;
+    TRY(status);
+    return chat_encoding_load(folder, model->tok, &model->chat);
+}
+
+void served_model_free(served_model *model) {
+    if (model->chat)
+        chat_encoding_free(model->chat);
+    if (model->tok)
+        tokenizer_free(model->tok);
+    free(model->name);
+    free(model->type);
+    free(model->eos_ids.items);
+}
+
+shoal_status served_model_match(const served_model *model, const char *name) {
+    if (name && *name && strcmp(name, model->name) != 0)
+        return FAIL(SHOAL_NOT_FOUND, "there is no model '%.200s'; this cluster serves '%s'", name,
+                    model->name);
+    return SHOAL_OK;
+}
+
+shoal_status served_model_check_ids(const served_model *model, const char *what, const int32_t *ids,
+                                    size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= model->vocab_size)
+            return FAIL(SHOAL_INVALID_ARGUMENT,
+                        "%s: token id %d at index %zu is outside the vocabulary of %d", what,
+                        ids[i], i, model->vocab_size);
+    return SHOAL_OK;
+}
+
+shoal_status served_model_need_text(const served_model *model, const char *what) {
+    if (!model->tok)
+        return FAIL(SHOAL_FAILED_PRECONDITION,
+                    "%s needs a tokenizer, and '%s' has no tokenizer.json: use token ids", what,
+                    model->name);
+    return SHOAL_OK;
+}
+
+shoal_status served_model_decode(const served_model *model, const int32_t *ids, size_t count,
+                                 byte_array *text) {
+    TRY(served_model_need_text(model, "detokenizing"));
+    TRY(served_model_check_ids(model, "tokens", ids, count));
+    tokenizer_decode(model->tok, ids, count, false, text);
+    return SHOAL_OK;
+}

@@ -1,0 +1,41 @@
+// What the coordinator knows of the model, from the small files of its checkpoint. It never changes
+// once loaded, so any thread may read it.
+#pragma once
+
+#include "coordinator/text/chat.h"
+#include "coordinator/text/tokenizer.h"
+
+#define MAX_TEMPERATURE 100.0
+
+typedef struct sampling_options {
+    double temperature, top_p;
+    int64_t top_k; // 0 is no limit
+} sampling_options;
+
+typedef struct served_model {
+    char *name;
+    char *type; // config.json's model_type
+    int32_t vocab_size;
+    tokenizer *tok;      // NULL without a tokenizer.json: token ids only
+    chat_encoding *chat; // likewise
+    sampling_options sampling;
+    token_array eos_ids;
+} served_model;
+
+// A NULL `name` takes the folder's own. The caller frees *model even on failure.
+shoal_status served_model_load(const char *folder, const char *name, served_model *model);
+void served_model_free(served_model *model);
+
+// NOT_FOUND unless a request's `name` is this model's, empty or NULL.
+shoal_status served_model_match(const served_model *model, const char *name);
+
+// `what` names the request's field in the message.
+shoal_status served_model_check_ids(const served_model *model, const char *what, const int32_t *ids,
+                                    size_t count);
+
+// FAILED_PRECONDITION if there is no tokenizer.
+shoal_status served_model_need_text(const served_model *model, const char *what);
+
+// Appends the text of `ids`, special tokens included.
+shoal_status served_model_decode(const served_model *model, const int32_t *ids, size_t count,
+                                 byte_array *text);

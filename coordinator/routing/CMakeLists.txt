@@ -1,0 +1,1 @@
+shoal_folder(coordinator_routing USES coordinator_loop coordinator_request)

@@ -1,0 +1,273 @@
+#include "coordinator/routing/teams.h"
+
+#include "common/log.h"
+#include "common/numbers.h"
+#include "coordinator/loop/mailbox.h"
+#include "coordinator/loop/timer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct teams {
+    const served_model *model;
+    double timeout_seconds;
+    teams_listener listener;
+    mailbox *box;
+    struct event *beat;
+    team_array list;
+};
+
+static shoal_status send_to(teams *all, const wire_peer *peer, uint64_t epoch,
+                            Worker__ToTeam__BodyCase kind, void *body) {
+    Worker__ToTeam message = WORKER__TO_TEAM__INIT;
+    message.version = WIRE_WORKER_VERSION;
+    message.epoch = epoch;
+    message.body_case = kind;
+    message.submit = body; // a union of pointers to messages
+    return mailbox_send(all->box, peer, &message.base);
+}
+
+static shoal_status send_heartbeat(teams *all, const team *to) {
+    Worker__CoordinatorHeartbeat beat = WORKER__COORDINATOR_HEARTBEAT__INIT;
+    return send_to(all, &to->peer, to->epoch, WORKER__TO_TEAM__BODY_HEARTBEAT, &beat);
+}
+
+static void send_shutdown(teams *all, const wire_peer *peer, uint64_t epoch, shoal_status status) {
+    char cause[STATUS_MESSAGE_BYTES] = "";
+    if (status != SHOAL_OK)
+        snprintf(cause, sizeof cause, "the coordinator refused this worker: %s", status_message());
+    Worker__Shutdown shutdown = WORKER__SHUTDOWN__INIT;
+    shutdown.status = status;
+    shutdown.message = cause;
+    send_to(all, peer, epoch, WORKER__TO_TEAM__BODY_SHUTDOWN, &shutdown);
+}
+
+shoal_status teams_submit(teams *all, const team *to, Worker__Submit *submit) {
+    return send_to(all, &to->peer, to->epoch, WORKER__TO_TEAM__BODY_SUBMIT, submit);
+}
+
+void teams_cancel(teams *all, const team *to, uint64_t request_id) {
+    Worker__Cancel cancel = WORKER__CANCEL__INIT;
+    cancel.request_id = request_id;
+    send_to(all, &to->peer, to->epoch, WORKER__TO_TEAM__BODY_CANCEL, &cancel);
+}
+
+static void free_team(team *gone) {
+    wire_arena_free(&gone->arena);
+    free(gone);
+}
+
+static void drop(teams *all, team *lost, log_level level, const char *cause) {
+    size_t index = 0;
+    while (all->list.items[index] != lost)
+        index++;
+    all->list.count--;
+    memmove(all->list.items + index, all->list.items + index + 1,
+            (all->list.count - index) * sizeof(team *));
+    status_set_message("team %u of group %s on %s is gone: %s", lost->facts->team_index,
+                       lost->facts->group_id, lost->facts->ranks[0]->host, cause);
+    log_write(level, "%s", status_message());
+    all->listener.on_lost(all->listener.context, lost);
+    free_team(lost);
+}
+
+static bool same_group(const Worker__Register *a, const Worker__Register *b) {
+    return strcmp(a->group_id, b->group_id) == 0;
+}
+
+bool teams_group_is_ready(const teams *all, const team *member) {
+    uint32_t ready = 0;
+    for (size_t i = 0; i < all->list.count; i++) {
+        const Worker__Register *facts = all->list.items[i]->facts;
+        ready += facts->ready && same_group(facts, member->facts);
+    }
+    return ready >= member->facts->dp;
+}
+
+static shoal_status check_registration(const served_model *model, const Worker__Register *facts) {
+    if (!*facts->group_id || !facts->n_ranks || (facts->dp && facts->team_index >= facts->dp))
+        return FAIL(SHOAL_INVALID_ARGUMENT, "its registration has no group id, ranks or layout");
+    if (!facts->ready)
+        return SHOAL_OK;
+    if (strcmp(facts->model_type, model->type) != 0 ||
+        facts->vocab_size != (uint32_t)model->vocab_size)
+        return FAIL(SHOAL_FAILED_PRECONDITION,
+                    "it holds %s (%s, %u tokens), but the coordinator serves %s (%s, %d tokens)",
+                    facts->model_path, facts->model_type, facts->vocab_size, model->name,
+                    model->type, model->vocab_size);
+    if (!facts->max_context || !facts->dp)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "its registration has no max_context or dp");
+    return SHOAL_OK;
+}
+
+static team *insert(teams *all, const Worker__Register *facts) {
+    size_t place = all->list.count;
+    for (size_t i = 0; i < all->list.count; i++) {
+        const Worker__Register *other = all->list.items[i]->facts;
+        if (!same_group(other, facts))
+            continue;
+        place = other->team_index > facts->team_index ? i : i + 1;
+        if (place == i)
+            break;
+    }
+    ARRAY_RESERVE(&all->list, all->list.count + 1);
+    memmove(all->list.items + place + 1, all->list.items + place,
+            (all->list.count - place) * sizeof(team *));
+    all->list.count++;
+    return all->list.items[place] = NEW(team, 1);
+}
+
+static void keep_facts(team *member, const Worker__Register *facts) {
+    byte_array packed = {0};
+    wire_pack(&facts->base, &packed);
+    wire_arena_clear(&member->arena);
+    member->facts =
+        wire_unpack(&member->arena, &worker__register__descriptor, packed.items, packed.count);
+    free(packed.items);
+}
+
+// `member` is NULL unless the team has registered in this epoch.
+static void enrol(teams *all, team *member, const wire_peer *peer, uint64_t epoch,
+                  const Worker__Register *facts) {
+    shoal_status status = check_registration(all->model, facts);
+    if (status != SHOAL_OK) {
+        log_warning("refused a worker: %s", status_message());
+        send_shutdown(all, peer, epoch, status);
+        if (member)
+            drop(all, member, LOG_DEBUG, "it was refused");
+        return;
+    }
+    for (size_t i = all->list.count; i-- > 0;) {
+        team *other = all->list.items[i];
+        bool same_seat =
+            same_group(other->facts, facts) && other->facts->team_index == facts->team_index;
+        if (other != member && (same_seat || wire_same_peer(&other->peer, peer)))
+            drop(all, other, LOG_WARNING, "it registered again");
+    }
+    bool became_ready = facts->ready && !(member && member->facts->ready);
+    if (!member) {
+        member = insert(all, facts);
+        member->peer = *peer;
+        member->epoch = epoch;
+    }
+    keep_facts(member, facts);
+    member->silent_beats = 0;
+    send_heartbeat(all, member);
+    if (!became_ready)
+        return;
+    member->progress = 1;
+    member->heartbeat.free_pages = facts->total_pages;
+    log_info("team %u of group %s takes requests: %zu %s rank%s, a context of %u tokens",
+             facts->team_index, facts->group_id, facts->n_ranks, facts->device,
+             facts->n_ranks == 1 ? "" : "s", facts->max_context);
+    if (teams_group_is_ready(all, member))
+        all->listener.on_group_ready(all->listener.context);
+}
+
+static team *find(const teams *all, const wire_peer *peer, uint64_t epoch) {
+    for (size_t i = 0; i < all->list.count; i++)
+        if (all->list.items[i]->epoch == epoch && wire_same_peer(&all->list.items[i]->peer, peer))
+            return all->list.items[i];
+    return NULL;
+}
+
+static void take_report(teams *all, team *member, const Worker__FromTeam *message) {
+    member->silent_beats = 0;
+    switch (message->body_case) {
+    case WORKER__FROM_TEAM__BODY_OUTPUTS:
+        all->listener.on_outputs(all->listener.context, member, message->outputs);
+        break;
+    case WORKER__FROM_TEAM__BODY_HEARTBEAT:
+        member->heartbeat = *message->heartbeat;
+        member->heartbeat.base = (ProtobufCMessage){0}; // it points into the mailbox
+        break;
+    case WORKER__FROM_TEAM__BODY_PROGRESS:
+        if (message->progress->total && !member->facts->ready)
+            member->progress =
+                MIN(1, (double)message->progress->done / (double)message->progress->total);
+        break;
+    case WORKER__FROM_TEAM__BODY_LEAVE:
+        drop(all, member, message->leave->status ? LOG_WARNING : LOG_INFO,
+             *message->leave->message ? message->leave->message : "it left");
+        break;
+    default:
+        break;
+    }
+}
+
+static void on_message(void *context, const wire_peer *peer, void *received) {
+    teams *all = context;
+    const Worker__FromTeam *message = received;
+    if (!message) {
+        log_warning("passed over a worker's message: %s", status_message());
+        return;
+    }
+    if (message->version != WIRE_WORKER_VERSION) {
+        status_set_message("it speaks protocol version %u, and the coordinator %d",
+                           message->version, WIRE_WORKER_VERSION);
+        log_warning("refused a worker: %s", status_message());
+        send_shutdown(all, peer, message->epoch, SHOAL_FAILED_PRECONDITION);
+        return;
+    }
+    team *member = find(all, peer, message->epoch);
+    if (message->body_case == WORKER__FROM_TEAM__BODY_REGISTRATION) {
+        enrol(all, member, peer, message->epoch, message->registration);
+    } else if (member) {
+        take_report(all, member, message);
+    } else {
+        Worker__RegisterAgain again = WORKER__REGISTER_AGAIN__INIT;
+        send_to(all, peer, message->epoch, WORKER__TO_TEAM__BODY_REGISTER_AGAIN, &again);
+    }
+}
+
+static void on_batch_end(void *context) {
+    const teams *all = context;
+    all->listener.on_settled(all->listener.context);
+}
+
+static void on_beat(evutil_socket_t descriptor, short what, void *context) {
+    (void)descriptor;
+    (void)what;
+    teams *all = context;
+    for (size_t i = all->list.count; i-- > 0;) {
+        team *member = all->list.items[i];
+        char cause[64];
+        if (send_heartbeat(all, member) == SHOAL_UNAVAILABLE) {
+            drop(all, member, LOG_WARNING, "its connection closed");
+        } else if (++member->silent_beats * WIRE_HEARTBEAT_SECONDS > all->timeout_seconds) {
+            snprintf(cause, sizeof cause, "it has been silent for %g s", all->timeout_seconds);
+            drop(all, member, LOG_WARNING, cause);
+        }
+    }
+    on_batch_end(all);
+}
+
+teams *teams_new(struct event_base *loop, void *socket, const served_model *model,
+                 double timeout_seconds, teams_listener listener) {
+    teams *all = NEW(teams, 1);
+    all->model = model;
+    all->timeout_seconds = timeout_seconds;
+    all->listener = listener;
+    all->box = mailbox_new(
+        loop, socket,
+        (mailbox_reader){&worker__from_team__descriptor, on_message, on_batch_end, all});
+    all->beat = timer_every(loop, WIRE_HEARTBEAT_SECONDS, on_beat, all);
+    return all;
+}
+
+void teams_free(teams *all) {
+    for (size_t i = 0; i < all->list.count; i++) {
+        team *member = all->list.items[i];
+        send_shutdown(all, &member->peer, member->epoch, SHOAL_OK);
+        free_team(member);
+    }
+    event_free(all->beat);
+    mailbox_free(all->box);
+    free(all->list.items);
+    free(all);
+}
+
+const team_array *teams_list(const teams *all) {
+    return &all->list;
+}

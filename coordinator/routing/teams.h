@@ -1,0 +1,55 @@
+// The teams that have registered: who they are, whether they live, and the link to each.
+#pragma once
+
+#include "coordinator/request/served_model.h"
+#include "proto/wire.h"
+#include "proto/worker.pb-c.h"
+
+#include <event2/event.h>
+
+typedef struct team {
+    wire_peer peer;
+    uint64_t epoch;
+    const Worker__Register *facts; // the latest registration, in `arena`
+    wire_arena arena;
+    double progress; // of loading, from 0 to 1
+    Worker__Heartbeat heartbeat;
+    // Counted in the coordinator's own beats, so that its own pause is not blamed on a team.
+    int silent_beats;
+
+    // The router's.
+    uint64_t routed_requests;
+    size_t open_requests;
+    size_t unread_prompt_tokens; // of the open requests that have no token yet
+} team;
+
+typedef ARRAY(team *) team_array;
+
+typedef struct teams_listener {
+    void (*on_outputs)(void *context, team *from, const Worker__Outputs *outputs);
+    // The status message says why. The team is freed afterwards.
+    void (*on_lost)(void *context, team *lost);
+    // Every team of some group takes requests.
+    void (*on_group_ready)(void *context);
+    // After a run of the calls above.
+    void (*on_settled)(void *context);
+    void *context;
+} teams_listener;
+
+typedef struct teams teams;
+
+// `socket` is the workers' ROUTER.
+teams *teams_new(struct event_base *loop, void *socket, const served_model *model,
+                 double timeout_seconds, teams_listener listener);
+
+// Tells every team to shut down. The listener is not called.
+void teams_free(teams *all);
+
+// Ordered by group, in order of arrival, and within a group by index.
+const team_array *teams_list(const teams *all);
+
+// Whether every team of this one's group has registered as ready.
+bool teams_group_is_ready(const teams *all, const team *member);
+
+shoal_status teams_submit(teams *all, const team *to, Worker__Submit *submit);
+void teams_cancel(teams *all, const team *to, uint64_t request_id);

@@ -1,0 +1,1 @@
+shoal_folder(coordinator_rpc USES coordinator_routing)

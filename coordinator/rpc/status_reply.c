@@ -1,0 +1,100 @@
+#include "coordinator/rpc/status_reply.h"
+
+#include <string.h>
+
+static void *new_message(wire_arena *arena, const ProtobufCMessageDescriptor *type) {
+    void *message = wire_arena_take(arena, 1, type->sizeof_message);
+    protobuf_c_message_init(type, message);
+    return message;
+}
+
+static char *state_name(bool ready) {
+    return (char *)router_state_name(ready ? ROUTER_READY : ROUTER_LOADING);
+}
+
+Shoal__Model *describe_model(const service *shared, wire_arena *arena) {
+    Shoal__Model *model = new_message(arena, &shoal__model__descriptor);
+    model->name = shared->model->name;
+    model->type = shared->model->type;
+    model->max_context = router_max_context(shared->routes);
+    model->vocab_size = (uint32_t)shared->model->vocab_size;
+    model->has_tokenizer = shared->model->tok != NULL;
+    return model;
+}
+
+static Shoal__TeamStatus *describe_team(const team *member, wire_arena *arena) {
+    Shoal__TeamStatus *status = new_message(arena, &shoal__team_status__descriptor);
+    status->index = member->facts->team_index;
+    status->state = state_name(member->facts->ready);
+    status->progress = member->progress;
+    status->step = member->heartbeat.step;
+    status->running = member->heartbeat.running;
+    status->waiting = member->heartbeat.waiting;
+    status->page_tokens = member->facts->page_tokens;
+    status->total_pages = member->facts->total_pages;
+    status->free_pages = member->heartbeat.free_pages;
+    status->preemptions = member->heartbeat.preemptions;
+    status->requests = member->routed_requests;
+    return status;
+}
+
+static Shoal__RankStatus *describe_rank(const team *member, size_t index, wire_arena *arena) {
+    const Worker__Rank *rank = member->facts->ranks[index];
+    Shoal__RankStatus *status = new_message(arena, &shoal__rank_status__descriptor);
+    status->rank = rank->rank;
+    status->team = member->facts->team_index;
+    status->host = rank->host;
+    status->pid = rank->pid;
+    status->device = rank->device;
+    return status;
+}
+
+static Shoal__GroupStatus *describe_group(const teams *all, team *const *members, size_t count,
+                                          wire_arena *arena) {
+    const Worker__Register *facts = members[0]->facts;
+    Shoal__GroupStatus *group = new_message(arena, &shoal__group_status__descriptor);
+    group->id = facts->group_id;
+    group->state = state_name(facts->ready && teams_group_is_ready(all, members[0]));
+    group->tp = facts->tp;
+    group->dp = facts->dp;
+    group->pp = facts->pp;
+    group->device = facts->device;
+    group->precision = facts->precision;
+    size_t ranks = 0;
+    for (size_t i = 0; i < count; i++)
+        ranks += members[i]->facts->n_ranks;
+    group->teams = wire_arena_take(arena, count, sizeof *group->teams);
+    group->ranks = wire_arena_take(arena, ranks, sizeof *group->ranks);
+    for (size_t i = 0; i < count; i++) {
+        group->teams[group->n_teams++] = describe_team(members[i], arena);
+        for (size_t rank = 0; rank < members[i]->facts->n_ranks; rank++)
+            group->ranks[group->n_ranks++] = describe_rank(members[i], rank, arena);
+    }
+    return group;
+}
+
+Shoal__StatusReply *describe_cluster(const service *shared, wire_arena *arena) {
+    Shoal__StatusReply *reply = new_message(arena, &shoal__status_reply__descriptor);
+    router_totals totals = router_get_totals(shared->routes);
+    reply->version = SHOAL_VERSION;
+    reply->state = (char *)router_state_name(router_get_state(shared->routes));
+    reply->uptime_seconds = difftime(time(NULL), shared->started);
+    reply->model = describe_model(shared, arena);
+    reply->open_requests = (uint32_t)router_open_requests(shared->routes);
+    reply->requests = totals.requests;
+    reply->prompt_tokens = totals.prompt_tokens;
+    reply->cached_tokens = totals.cached_tokens;
+    reply->generated_tokens = totals.generated_tokens;
+
+    const teams *all = router_teams(shared->routes);
+    const team_array *list = teams_list(all);
+    reply->groups = wire_arena_take(arena, list->count, sizeof *reply->groups);
+    for (size_t first = 0, end = 0; first < list->count; first = end) {
+        const char *id = list->items[first]->facts->group_id;
+        while (end < list->count && strcmp(list->items[end]->facts->group_id, id) == 0)
+            end++;
+        reply->groups[reply->n_groups++] =
+            describe_group(all, list->items + first, end - first, arena);
+    }
+    return reply;
+}

@@ -1,0 +1,1 @@
+shoal_folder(worker_experts USES kernels worker_comm)

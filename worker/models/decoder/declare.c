@@ -1,0 +1,148 @@
+// The ordinary decoder's tensors and their split, its cache, and its working buffers.
+#include "decoder.h"
+
+#include <stdio.h>
+
+// Shares of a dense network's hidden width stay whole units of the tuned products.
+enum {
+    HIDDEN_UNIT = 64
+};
+
+static void declare_attention(decoder *self, weight_plan *weights, decoder_layer *layer,
+                              const char *name) {
+    const model_shard *shard = &self->base.shard;
+    int kv_width = self->kv_heads * self->head_dim, query_width = self->heads * self->head_dim;
+    int group_width = query_width / self->kv_heads;
+    slice query_rows = shard_slice(shard, SLICE_ROWS, query_width, group_width);
+    slice query_columns = shard_slice(shard, SLICE_COLUMNS, query_width, group_width);
+    tensor_spec kv = projection_spec(kv_width, self->width,
+                                     shard_slice(shard, SLICE_ROWS, kv_width, self->head_dim));
+    weights_floats(weights, &layer->attention_gain, ELEMENT_BF16, gain_spec(self->width),
+                   "%s.input_layernorm.weight", name);
+    weights_matrix(weights, &layer->query, MATRIX_BF16,
+                   projection_spec(query_width, self->width, query_rows), "%s.self_attn.q_proj",
+                   name);
+    weights_matrix(weights, &layer->key, MATRIX_BF16, kv, "%s.self_attn.k_proj", name);
+    weights_matrix(weights, &layer->value, MATRIX_BF16, kv, "%s.self_attn.v_proj", name);
+    weights_matrix(weights, &layer->output, MATRIX_BF16,
+                   projection_spec(self->width, query_width, query_columns), "%s.self_attn.o_proj",
+                   name);
+    if (self->head_norms) {
+        weights_floats(weights, &layer->query_gain, ELEMENT_BF16, gain_spec(self->head_dim),
+                       "%s.self_attn.q_norm.weight", name);
+        weights_floats(weights, &layer->key_gain, ELEMENT_BF16, gain_spec(self->head_dim),
+                       "%s.self_attn.k_norm.weight", name);
+    }
+
+    layer->cache = (kv_cache){.type = activation_type(shard),
+                              .kv_heads = kv.slice.count / self->head_dim,
+                              .head_dim = self->head_dim};
+    state_piece piece = {.kind = STATE_PAGED, .pointer = &layer->cache.keys};
+    piece.bytes = element_bytes(layer->cache.type) * DECODER_PAGE_TOKENS * kv.slice.count;
+    ARRAY_PUSH(&self->base.state.pieces, piece);
+    piece.pointer = &layer->cache.values;
+    ARRAY_PUSH(&self->base.state.pieces, piece);
+}
+
+// [experts][rows][cols], of which this rank reads its own experts.
+static tensor_spec stacked_spec(const expert_shard *routed, int rows, int cols) {
+    slice own = {SLICE_ROWS, routed->first * rows, routed->count * rows};
+    tensor_spec spec = projection_spec(routed->expert_count * rows, cols, own);
+    spec.stack = routed->expert_count;
+    return spec;
+}
+
+static void declare_ffn(decoder *self, weight_plan *weights, device_arena *buffers,
+                        decoder_layer *layer, const char *name) {
+    const model *base = &self->base;
+    weights_floats(weights, &layer->ffn_gain, ELEMENT_BF16, gain_spec(self->width),
+                   "%s.post_attention_layernorm.weight", name);
+    char prefix[64];
+    expert_spec spec = {MATRIX_BF16, self->width, self->dense_hidden,
+                        "gate_proj", "up_proj",   "down_proj"};
+    if (!layer->sparse) {
+        snprintf(prefix, sizeof prefix, "%s.mlp", name);
+        declare_expert(weights, &layer->dense, &spec,
+                       shard_slice(&base->shard, SLICE_ROWS, spec.hidden, HIDDEN_UNIT), prefix);
+        return;
+    }
+
+    spec.hidden = self->expert_hidden;
+    expert_shard_declare(&layer->routed, base->expert_count, base->shard.rank, base->shard.ranks,
+                         buffers);
+    tensor_spec router = projection_spec(base->expert_count, self->width, (slice){0});
+    if (self->stacked_experts) {
+        snprintf(prefix, sizeof prefix, "%s.block_sparse_moe", name);
+        weights_matrix(weights, &layer->router, MATRIX_BF16, router, "%s.router.layer", prefix);
+        weights_matrix(weights, &layer->stacked_in, MATRIX_BF16,
+                       stacked_spec(&layer->routed, 2 * spec.hidden, spec.width), "%s.input_linear",
+                       prefix);
+        weights_matrix(weights, &layer->stacked_out, MATRIX_BF16,
+                       stacked_spec(&layer->routed, spec.width, spec.hidden), "%s.output_linear",
+                       prefix);
+    } else {
+        snprintf(prefix, sizeof prefix, "%s.mlp.experts", name);
+        weights_matrix(weights, &layer->router, MATRIX_BF16, router, "%s.mlp.gate", name);
+        declare_routed_experts(weights, &layer->routed, &spec, prefix);
+    }
+}
+
+static void declare_buffers(decoder *self, device_arena *arena) {
+    const model *base = &self->base;
+    decoder_buffers *buffers = &self->buffers;
+    element_type type = activation_type(&base->shard);
+    int rows = base->shard.max_rows;
+    int kv_width = self->layers[0].cache.kv_heads * self->head_dim;
+    int query_width = kv_width * (self->heads / self->kv_heads);
+    declare_rows(arena, &buffers->residual, ELEMENT_F32, rows, self->width);
+    declare_rows(arena, &buffers->normed, type, rows, self->width);
+    declare_rows(arena, &buffers->branch, ELEMENT_F32, rows, self->width);
+    declare_rows(arena, &buffers->queries, type, rows, query_width);
+    declare_rows(arena, &buffers->keys, type, rows, kv_width);
+    declare_rows(arena, &buffers->values, type, rows, kv_width);
+    declare_rows(arena, &buffers->attended, type, rows, query_width);
+    arena_add(arena, &buffers->picks, sizeof(int32_t) * rows * base->expert_picks);
+    arena_add(arena, &buffers->pick_weights, sizeof(float) * rows * base->expert_picks);
+    rotary_declare(&self->rotation, arena);
+}
+
+shoal_status decoder_declare(model *base, weight_plan *weights, device_arena *buffers) {
+    decoder *self = (decoder *)base;
+    base->state.page_tokens = DECODER_PAGE_TOKENS;
+    vocabulary_declare(&self->words, base, self->width, "model.embed_tokens",
+                       self->tied ? NULL : "lm_head", weights, buffers);
+    if (self->tied)
+        weights_ignore(weights, "lm_head.");
+    for (int i = 0; i < base->layer_count; i++) {
+        char name[32];
+        snprintf(name, sizeof name, "model.layers.%d", i);
+        declare_attention(self, weights, &self->layers[i], name);
+        declare_ffn(self, weights, buffers, &self->layers[i], name);
+    }
+    weights_floats(weights, &self->final_gain, ELEMENT_BF16, gain_spec(self->width),
+                   "model.norm.weight");
+    declare_buffers(self, buffers);
+    return SHOAL_OK;
+}
+
+// The index-th run of `rows` rows, as a matrix of its own.
+static matrix row_block(matrix stacked, int index, int rows) {
+    stacked.rows = rows;
+    stacked.data = (char *)stacked.data + index * matrix_data_bytes(&stacked);
+    return stacked;
+}
+
+void decoder_bind(model *base, device *dev) {
+    decoder *self = (decoder *)base;
+    rotary_bind(&self->rotation, dev);
+    for (int i = 0; i < base->layer_count; i++) {
+        decoder_layer *layer = &self->layers[i];
+        for (int own = 0; self->stacked_experts && own < layer->routed.count; own++)
+            layer->routed.experts[layer->routed.first + own] = (expert){
+                .gate = row_block(layer->stacked_in, 2 * own, self->expert_hidden),
+                .up = row_block(layer->stacked_in, 2 * own + 1, self->expert_hidden),
+                .down = row_block(layer->stacked_out, own, self->width),
+            };
+        expert_shard_bind(&layer->routed, dev);
+    }
+}

@@ -1,0 +1,109 @@
+// The ordinary decoder's forward pass.
+#include "decoder.h"
+
+static add_norm_args norm_with(const decoder *self, const forward_args *step, const float *gain) {
+    return (add_norm_args){
+        .count = step->batch.count,
+        .branch = self->buffers.branch,
+        .branch_scale = self->branch_scale,
+        .residual = self->buffers.residual,
+        .gain = gain,
+        .epsilon = self->epsilon,
+        .output_scale = 1,
+        .output = self->buffers.normed,
+    };
+}
+
+static void attend(const decoder *self, const forward_args *step, int index) {
+    const decoder_layer *layer = &self->layers[index];
+    const decoder_buffers *buffers = &self->buffers;
+    add_norm_args norm = norm_with(self, step, layer->attention_gain);
+    if (index == 0) {
+        norm.first = true;
+        norm.branch_scale = self->embedding_scale;
+    }
+    op_add_norm(step->dev, &norm);
+    op_linear(step->dev, &(linear_args){
+                             .count = step->batch.count,
+                             .input = buffers->normed,
+                             .product_count = 3,
+                             .products = {{layer->query, buffers->queries},
+                                          {layer->key, buffers->keys},
+                                          {layer->value, buffers->values}},
+                         });
+    op_store_kv(step->dev, &(store_kv_args){
+                               .batch = step->batch,
+                               .queries = buffers->queries,
+                               .keys = buffers->keys,
+                               .values = buffers->values,
+                               .query_gain = layer->query_gain,
+                               .key_gain = layer->key_gain,
+                               .epsilon = self->epsilon,
+                               .frequencies = self->rotation.frequencies,
+                               .cache = layer->cache,
+                           });
+    // YaRN's magnitude is on both the query and the key.
+    float magnitude = self->rotation.magnitude;
+    op_paged_attention(step->dev, &(paged_attention_args){
+                                      .batch = step->batch,
+                                      .queries = buffers->queries,
+                                      .scale = self->attention_scale * magnitude * magnitude,
+                                      .cache = layer->cache,
+                                      .output = buffers->attended,
+                                  });
+    op_linear(step->dev, &(linear_args){
+                             .count = step->batch.count,
+                             .input = buffers->attended,
+                             .product_count = 1,
+                             .products = {{layer->output, buffers->branch}},
+                         });
+    comm_all_reduce(step->team, buffers->branch.data, (size_t)step->batch.count * self->width);
+}
+
+static void feed_forward(const decoder *self, const forward_args *step, int index) {
+    const decoder_layer *layer = &self->layers[index];
+    const decoder_buffers *buffers = &self->buffers;
+    add_norm_args norm = norm_with(self, step, layer->ffn_gain);
+    op_add_norm(step->dev, &norm);
+    if (layer->sparse) {
+        route_args route = {
+            .count = step->batch.count,
+            .positions = step->batch.positions,
+            .input = buffers->normed,
+            .gate = layer->router,
+            .scoring = SCORE_SOFTMAX,
+            .normalise = self->normalise_picks,
+            .scale = 1,
+            .pick_count = self->base.expert_picks,
+            .picks = buffers->picks,
+            .weights = buffers->pick_weights,
+        };
+        impose_experts(&route, step, index);
+        op_route(step->dev, &route);
+    }
+    experts_begin(&layer->routed, step->dev,
+                  (experts_args){
+                      .count = step->batch.count,
+                      .input = buffers->normed,
+                      .limit = INFINITY,
+                      .pick_count = self->base.expert_picks,
+                      .picks = buffers->picks,
+                      .weights = buffers->pick_weights,
+                      .shared = layer->dense,
+                      .output = buffers->branch,
+                  });
+    experts_finish(step->team, buffers->branch, step->batch.count);
+}
+
+void decoder_forward(model *base, const forward_args *step) {
+    const decoder *self = (decoder *)base;
+    vocabulary_embed(&self->words, step, self->buffers.branch);
+    for (int i = 0; i < base->layer_count; i++) {
+        attend(self, step, i);
+        feed_forward(self, step, i);
+    }
+    add_norm_args norm = norm_with(self, step, self->final_gain);
+    norm.output_scale = self->logit_scale;
+    op_add_norm(step->dev, &norm);
+    vocabulary_logits(&self->words, step, self->buffers.normed);
+}

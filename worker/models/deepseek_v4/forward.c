@@ -1,0 +1,167 @@
+// DeepSeek-V4's forward pass.
+#include "deepseek_v4.h"
+
+// Writes the last branch back to the streams, and makes the next one's input.
+static void mix(const deepseek_v4 *self, const forward_args *step, const mix_weights *weights,
+                bool first) {
+    const v4_buffers *buffers = &self->buffers;
+    op_mix_streams(step->dev, &(mix_streams_args){
+                                  .count = step->batch.count,
+                                  .first = first,
+                                  .branch = buffers->branch,
+                                  .streams = buffers->streams,
+                                  .logits = buffers->mix_logits,
+                                  .weights = *weights,
+                                  .norm_epsilon = self->norm_epsilon,
+                                  .mix_epsilon = self->mix_epsilon,
+                                  .sinkhorn_steps = self->sinkhorn_steps,
+                                  .output = buffers->normed,
+                              });
+}
+
+static linear_args products_of(const deepseek_v4 *self, const forward_args *step, tensor input) {
+    return (linear_args){
+        .count = step->batch.count, .input = input, .quantise = !self->base.shard.exact};
+}
+
+static void add_product(linear_args *args, matrix weight, tensor output) {
+    args->products[args->product_count++] = (product){weight, output};
+}
+
+// Adds a compressor's two projections to `inputs`.
+static compressor project_compressor(linear_args *inputs, const v4_compressor *weights,
+                                     tensor values, tensor gates) {
+    values.width = gates.width = weights->values.rows;
+    add_product(inputs, weights->values, values);
+    add_product(inputs, weights->gates, gates);
+    return (compressor){values,        gates,         weights->position_bias,
+                        weights->gain, weights->ring, weights->pages};
+}
+
+// Everything that reads the layer's input, in one operation, and the cache entries that follow.
+static sparse_cache project_inputs(const deepseek_v4 *self, const forward_args *step,
+                                   const v4_layer *layer) {
+    const v4_buffers *buffers = &self->buffers;
+    sparse_cache cache = {
+        .packed = !self->base.shard.exact,
+        .ratio = layer->ratio,
+        .frequencies = (layer->ratio ? self->compressed_rotary : self->window_rotary).frequencies,
+        .epsilon = self->norm_epsilon,
+        .window = layer->window,
+        .fresh = buffers->fresh_entries,
+    };
+    linear_args inputs = products_of(self, step, buffers->normed);
+    add_product(&inputs, layer->query_down, buffers->query_latent);
+    add_product(&inputs, layer->latent, buffers->latent);
+    if (layer->ratio)
+        cache.attention = project_compressor(&inputs, &layer->compressor,
+                                             buffers->compressor_values, buffers->compressor_gates);
+    if (layer->ratio == OVERLAP_RATIO) {
+        cache.index = project_compressor(&inputs, &layer->index_compressor, buffers->index_values,
+                                         buffers->index_gates);
+        add_product(&inputs, layer->index_weights, buffers->index_weights);
+    }
+    op_linear(step->dev, &inputs);
+    op_store_entries(
+        step->dev, &(store_entries_args){step->batch, cache, buffers->latent, layer->latent_gain});
+    return cache;
+}
+
+static void attend(const deepseek_v4 *self, const forward_args *step, int index) {
+    const v4_layer *layer = &self->layers[index];
+    const v4_buffers *buffers = &self->buffers;
+    bool indexed = layer->ratio == OVERLAP_RATIO;
+    sparse_cache cache = project_inputs(self, step, layer);
+
+    linear_args queries = products_of(self, step, buffers->query_latent);
+    queries.norm_gain = layer->query_gain;
+    queries.norm_epsilon = self->norm_epsilon;
+    add_product(&queries, layer->query_up, buffers->queries);
+    if (indexed)
+        add_product(&queries, layer->index_query, buffers->index_queries);
+    op_linear(step->dev, &queries);
+
+    if (indexed)
+        op_select_entries(step->dev,
+                          &(select_entries_args){
+                              .batch = step->batch,
+                              .cache = cache,
+                              .queries = buffers->index_queries,
+                              .head_weights = buffers->index_weights,
+                              .pick_count = self->base.entry_picks,
+                              .picks = buffers->entry_picks,
+                              .imposed = step->imposed ? step->imposed[index].entries : NULL,
+                              .imposed_rows = step->imposed ? step->imposed[index].positions : 0,
+                          });
+    op_sparse_attention(step->dev, &(sparse_attention_args){
+                                       .batch = step->batch,
+                                       .cache = cache,
+                                       .queries = buffers->queries,
+                                       .sinks = layer->sinks,
+                                       .pick_count = indexed ? self->base.entry_picks : 0,
+                                       .picks = indexed ? buffers->entry_picks : NULL,
+                                       .output = buffers->attended,
+                                   });
+    op_commit_rings(step->dev, &(commit_rings_args){step->batch, cache});
+
+    // The one FP8 matrix whose input the model does not quantise.
+    linear_args by_group = products_of(self, step, buffers->attended);
+    by_group.quantise = false;
+    by_group.groups = self->local_groups;
+    add_product(&by_group, layer->output_down, buffers->grouped);
+    op_linear(step->dev, &by_group);
+
+    linear_args output = products_of(self, step, buffers->grouped);
+    add_product(&output, layer->output_up, buffers->branch);
+    op_linear(step->dev, &output);
+    comm_all_reduce(step->team, buffers->branch.data, (size_t)step->batch.count * self->width);
+}
+
+static void run_experts(const deepseek_v4 *self, const forward_args *step, int index) {
+    const v4_layer *layer = &self->layers[index];
+    const v4_buffers *buffers = &self->buffers;
+    route_args route = {
+        .count = step->batch.count,
+        .positions = step->batch.positions,
+        .input = buffers->normed,
+        .gate = layer->router,
+        .bias = layer->router_bias,
+        .scoring = SCORE_SQRT_SOFTPLUS,
+        .normalise = true,
+        .scale = self->route_scale,
+        .pick_count = self->base.expert_picks,
+        .table = layer->token_picks,
+        .keys = step->batch.tokens,
+        .table_rows = self->base.vocab_size,
+        .picks = buffers->expert_picks,
+        .weights = buffers->expert_weights,
+    };
+    impose_experts(&route, step, index);
+    op_route(step->dev, &route);
+    experts_begin(&layer->routed, step->dev,
+                  (experts_args){
+                      .count = step->batch.count,
+                      .input = buffers->normed,
+                      .quantise = !self->base.shard.exact,
+                      .limit = self->swiglu_limit,
+                      .pick_count = route.pick_count,
+                      .picks = route.picks,
+                      .weights = route.weights,
+                      .shared = layer->shared,
+                      .output = buffers->branch,
+                  });
+    experts_finish(step->team, buffers->branch, step->batch.count);
+}
+
+void deepseek_v4_forward(model *base, const forward_args *step) {
+    const deepseek_v4 *self = (deepseek_v4 *)base;
+    vocabulary_embed(&self->words, step, self->buffers.branch);
+    for (int i = 0; i < base->layer_count; i++) {
+        mix(self, step, &self->layers[i].attention_mix, i == 0);
+        attend(self, step, i);
+        mix(self, step, &self->layers[i].ffn_mix, false);
+        run_experts(self, step, i);
+    }
+    mix(self, step, &self->head_mix, false);
+    vocabulary_logits(&self->words, step, self->buffers.normed);
+}

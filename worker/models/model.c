@@ -1,0 +1,67 @@
+#include "worker/models/parts.h"
+
+#include <stdlib.h>
+
+static const struct {
+    const char *model_type;
+    model *(*open)(config_reader *reader);
+} families[] = {
+    {"deepseek_v4", deepseek_v4_open},
+    {"llama", llama_open},
+    {"qwen3", qwen3_open},
+    {"qwen3_moe", qwen3_moe_open},
+    {"granitemoe", granite_moe_open},
+};
+
+static shoal_status unsupported(const char *type) {
+    byte_array known = {0};
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        bytes_append_text(&known, i ? ", " : "");
+        bytes_append_text(&known, families[i].model_type);
+    }
+    status_set_message("config.json: model_type \"%.100s\" is not supported; Shoal serves %s", type,
+                       known.items);
+    free(known.items);
+    return SHOAL_UNIMPLEMENTED;
+}
+
+shoal_status model_open(const json_t *config, model **opened) {
+    config_reader reader = {config, SHOAL_OK};
+    const char *type = config_text_or(&reader, "model_type", NULL);
+    config_require(&reader, type != NULL, "model_type is missing");
+    if (!type)
+        return reader.status;
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        if (strcmp(type, families[i].model_type) != 0)
+            continue;
+        model *self = families[i].open(&reader);
+        self->vocab_size = config_integer(&reader, "vocab_size", 1, CONFIG_MAX_VOCAB);
+        self->max_context =
+            config_integer(&reader, "max_position_embeddings", 2, CONFIG_MAX_CONTEXT);
+        if (reader.status == SHOAL_OK)
+            *opened = self;
+        else
+            model_close(self);
+        return reader.status;
+    }
+    return unsupported(type);
+}
+
+shoal_status model_declare(model *self, model_shard shard, weight_plan *weights,
+                           device_arena *buffers) {
+    if (shard.ranks > self->max_team)
+        return FAIL(
+            SHOAL_INVALID_ARGUMENT,
+            "a team of %d ranks is impossible: the model's attention splits at most %d ways",
+            shard.ranks, self->max_team);
+    self->shard = shard;
+    self->vocab_shard = ROUND_UP(CEIL_DIV(self->vocab_size, shard.ranks), 16);
+    return self->methods->declare(self, weights, buffers);
+}
+
+void model_close(model *self) {
+    if (!self)
+        return;
+    free(self->state.pieces.items);
+    self->methods->close(self);
+}

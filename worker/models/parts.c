@@ -1,0 +1,111 @@
+#include "worker/models/parts.h"
+
+#include <stdio.h>
+
+slice shard_slice(const model_shard *shard, slice_axis axis, int total, int unit) {
+    int units = CEIL_DIV(total, unit);
+    int first = units * shard->rank / shard->ranks * unit;
+    int end = units * (shard->rank + 1) / shard->ranks * unit;
+    return (slice){axis, first, MIN(end, total) - first};
+}
+
+tensor_spec projection_spec(int rows, int cols, slice part) {
+    return (tensor_spec){
+        .rows = rows, .cols = cols, .slice = part, .random = {0, 1 / sqrtf((float)cols)}};
+}
+
+tensor_spec gain_spec(int width) {
+    return (tensor_spec){.rows = width, .random = {1, 0.1f}};
+}
+
+element_type activation_type(const model_shard *shard) {
+    return shard->exact ? ELEMENT_F32 : ELEMENT_BF16;
+}
+
+void declare_rows(device_arena *buffers, tensor *target, element_type type, int rows, int width) {
+    *target = (tensor){.type = type, .width = width};
+    arena_add(buffers, &target->data, (size_t)rows * width * element_bytes(type));
+}
+
+void declare_expert(weight_plan *weights, expert *target, const expert_spec *spec, slice share,
+                    const char *prefix) {
+    tensor_spec rising =
+        projection_spec(spec->hidden, spec->width, (slice){SLICE_ROWS, share.first, share.count});
+    slice columns = {SLICE_COLUMNS, share.first, share.count};
+    weights_matrix(weights, &target->gate, spec->format, rising, "%s.%s", prefix, spec->gate);
+    weights_matrix(weights, &target->up, spec->format, rising, "%s.%s", prefix, spec->up);
+    weights_matrix(weights, &target->down, spec->format,
+                   projection_spec(spec->width, spec->hidden, columns), "%s.%s", prefix,
+                   spec->down);
+}
+
+void declare_routed_experts(weight_plan *weights, expert_shard *routed, const expert_spec *spec,
+                            const char *prefix) {
+    for (int id = 0; id < routed->expert_count; id++) {
+        char name[96];
+        snprintf(name, sizeof name, "%s.%d", prefix, id);
+        bool here = id >= routed->first && id < routed->first + routed->count;
+        declare_expert(weights, &routed->experts[id], spec,
+                       (slice){SLICE_ROWS, 0, here ? spec->hidden : 0}, name);
+    }
+}
+
+void vocabulary_declare(vocabulary *words, const model *owner, int width,
+                        const char *embedding_name, const char *head_name, weight_plan *weights,
+                        device_arena *buffers) {
+    words->first = MIN(owner->shard.rank * owner->vocab_shard, owner->vocab_size);
+    words->tied = !head_name;
+    slice tokens = {SLICE_ROWS, words->first,
+                    MIN(owner->vocab_shard, owner->vocab_size - words->first)};
+    tensor_spec spec = projection_spec(owner->vocab_size, width, tokens);
+    spec.random.deviation *= 2; // logits spread about as a trained model's
+    if (!words->tied) {
+        weights_matrix(weights, &words->head, MATRIX_BF16, spec, "%s", head_name);
+        spec.random.deviation = 1;
+    }
+    weights_matrix(weights, &words->embedding, MATRIX_BF16, spec, "%s", embedding_name);
+    declare_rows(buffers, &words->selected, activation_type(&owner->shard),
+                 owner->shard.max_outputs, width);
+}
+
+void vocabulary_embed(const vocabulary *words, const forward_args *step, tensor output) {
+    const matrix *table = &words->embedding;
+    element_type type = table->format == MATRIX_F32 ? ELEMENT_F32 : ELEMENT_BF16;
+    op_gather_rows(step->dev, &(gather_rows_args){
+                                  .count = step->batch.count,
+                                  .indices = step->batch.tokens,
+                                  .table = {table->data, type, table->cols},
+                                  .first = words->first,
+                                  .table_rows = table->rows,
+                                  .output = output,
+                              });
+    comm_all_reduce(step->team, output.data, (size_t)step->batch.count * output.width);
+}
+
+void vocabulary_logits(const vocabulary *words, const forward_args *step, tensor normed) {
+    if (!step->output_count)
+        return;
+    if (step->output_rows)
+        op_gather_rows(step->dev, &(gather_rows_args){
+                                      .count = step->output_count,
+                                      .indices = step->output_rows,
+                                      .table = normed,
+                                      .table_rows = step->batch.count,
+                                      .output = words->selected,
+                                  });
+    op_linear(step->dev,
+              &(linear_args){
+                  .count = step->output_count,
+                  .input = step->output_rows ? words->selected : normed,
+                  .product_count = 1,
+                  .products = {{words->tied ? words->embedding : words->head, step->logits}},
+              });
+}
+
+void impose_experts(route_args *route, const forward_args *step, int layer) {
+    if (!step->imposed || !step->imposed[layer].experts)
+        return;
+    route->table = step->imposed[layer].experts;
+    route->table_rows = step->imposed[layer].positions;
+    route->keys = step->batch.positions;
+}

@@ -1,0 +1,56 @@
+// What every family is built from: slices, buffers, and the vocabulary's two ends.
+#pragma once
+
+#include "worker/experts/shard.h"
+#include "worker/models/config.h"
+#include "worker/models/model.h"
+
+// This rank's share of `total` rows or columns, dealt in whole units; the last unit may be short.
+slice shard_slice(const model_shard *shard, slice_axis axis, int total, int unit);
+
+// Specs whose random values keep activations near unit size.
+tensor_spec projection_spec(int rows, int cols, slice part);
+tensor_spec gain_spec(int width);
+
+// For what the model's own arithmetic keeps in BF16.
+element_type activation_type(const model_shard *shard);
+void declare_rows(device_arena *buffers, tensor *target, element_type type, int rows, int width);
+
+// An expert is three matrices, named PREFIX.gate and so on; `share` is of its hidden width.
+typedef struct expert_spec {
+    matrix_format format;
+    int width, hidden;
+    const char *gate, *up, *down;
+} expert_spec;
+
+void declare_expert(weight_plan *weights, expert *target, const expert_spec *spec, slice share,
+                    const char *prefix);
+// PREFIX.ID for every id; those of other ranks are only checked.
+void declare_routed_experts(weight_plan *weights, expert_shard *routed, const expert_spec *spec,
+                            const char *prefix);
+
+// The embedding and the head, both split by token id.
+typedef struct vocabulary {
+    int first;
+    bool tied;
+    matrix embedding, head;
+    tensor selected; // the rows that need logits
+} vocabulary;
+
+// With no head_name, the embedding serves as the head.
+void vocabulary_declare(vocabulary *words, const model *owner, int width,
+                        const char *embedding_name, const char *head_name, weight_plan *weights,
+                        device_arena *buffers);
+// `output` is F32.
+void vocabulary_embed(const vocabulary *words, const forward_args *step, tensor output);
+void vocabulary_logits(const vocabulary *words, const forward_args *step, tensor normed);
+
+// Where a reference's picks are imposed on this layer, they replace the router's.
+void impose_experts(route_args *route, const forward_args *step, int layer);
+
+// The families. Each reads its config and gives a model; the caller looks at the reader's status.
+model *deepseek_v4_open(config_reader *reader);
+model *llama_open(config_reader *reader);
+model *qwen3_open(config_reader *reader);
+model *qwen3_moe_open(config_reader *reader);
+model *granite_moe_open(config_reader *reader);

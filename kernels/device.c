@@ -144,7 +144,7 @@ static void set_pointer(void *pointer, void *base, size_t offset) {
 }
 
 bool device_scratch(device *dev, const scratch_part *parts, size_t count) {
-    size_t total = 0;
+    size_t total = dev->scratch_held;
     for (size_t i = 0; i < count; i++)
         total += ROUND_UP(parts[i].bytes, DEVICE_ALIGNMENT);
     if (dev->measuring) {
@@ -157,7 +157,7 @@ bool device_scratch(device *dev, const scratch_part *parts, size_t count) {
                     dev->scratch_bytes);
         return false;
     }
-    for (size_t i = 0, offset = 0; i < count; i++) {
+    for (size_t i = 0, offset = dev->scratch_held; i < count; i++) {
         set_pointer(parts[i].pointer, dev->scratch, offset);
         offset += ROUND_UP(parts[i].bytes, DEVICE_ALIGNMENT);
     }

@@ -115,6 +115,11 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// A hint, and so safe before a kernel's wait.
+__device__ __forceinline__ void prefetch_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // cp.async of 4, 8 or 16 bytes, from global to shared memory.
 template <int Bytes>
 __device__ __forceinline__ void copy_async(uint32_t to, const void *from) {

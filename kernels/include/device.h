@@ -35,6 +35,7 @@ typedef struct device {
     bool measuring;
     void *scratch;
     size_t scratch_bytes, scratch_wanted;
+    size_t scratch_held; // at its start, by an operation that is running another
     shoal_status failure;
     char failure_message[STATUS_MESSAGE_BYTES];
 } device;

@@ -1,0 +1,158 @@
+// Routing: the gate's logits, then a block a row to score and pick.
+#include "cuda/primitives.cuh"
+#include "cuda/products/products.cuh"
+
+constexpr int THREADS = 256;
+constexpr int GATE_THREADS = 128, GATE_PIECES = 4; // of eight weights, a thread
+
+// For a few rows the gate is too small to stream: a block holds one expert's row in registers
+// before the input is ready, and leaves the SM's shared memory to the experts' weights.
+static __global__ void __launch_bounds__(GATE_THREADS) gate_kernel(route_args args, float *logits) {
+    start_next();
+    int pieces = args.gate.cols / 8;
+    const uint4 *gate = static_cast<const uint4 *>(args.gate.data) + (size_t)blockIdx.x * pieces;
+    uint4 weights[GATE_PIECES];
+#pragma unroll
+    for (int i = 0; i < GATE_PIECES; i++) {
+        int piece = i * GATE_THREADS + threadIdx.x;
+        weights[i] = piece < pieces ? gate[piece] : uint4{};
+    }
+    wait_for_inputs();
+
+    __shared__ float of_warp[NARROW_ROWS][GATE_THREADS / WARP];
+    for (int row = 0; row < args.count; row++) {
+        const uint4 *input = static_cast<const uint4 *>(args.input.data) + row * pieces;
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < GATE_PIECES; i++) {
+            int piece = i * GATE_THREADS + threadIdx.x;
+            uint4 x = piece < pieces ? input[piece] : uint4{}, w = weights[i];
+            sum += dot(unpack_bf16(uint2{w.x, w.y}), unpack_bf16(uint2{x.x, x.y})) +
+                   dot(unpack_bf16(uint2{w.z, w.w}), unpack_bf16(uint2{x.z, x.w}));
+        }
+        sum = warp_sum(sum);
+        if (threadIdx.x % WARP == 0)
+            of_warp[row][threadIdx.x / WARP] = sum;
+    }
+    __syncthreads();
+    if (threadIdx.x < args.count) {
+        const float *parts = of_warp[threadIdx.x];
+        logits[threadIdx.x * args.gate.rows + blockIdx.x] =
+            (parts[0] + parts[1]) + (parts[2] + parts[3]);
+    }
+}
+
+// One warp; lane k gets the k-th best. Keys are above 0, which marks what is taken or absent.
+template <int PerLane>
+static __device__ __forceinline__ int best_keys(const uint32_t *keys, int count) {
+    int lane = threadIdx.x, pick = 0;
+    uint32_t own[PerLane];
+#pragma unroll
+    for (int i = 0; i < PerLane; i++)
+        own[i] = keys[i * WARP + lane];
+    for (int k = 0; k < count; k++) {
+        uint32_t peak = 0, id = UINT32_MAX;
+#pragma unroll
+        for (int i = 0; i < PerLane; i++)
+            peak = max(peak, own[i]);
+        peak = __reduce_max_sync(ALL_LANES, peak);
+#pragma unroll
+        for (int i = 0; i < PerLane; i++)
+            id = min(id, own[i] == peak ? i * WARP + lane : UINT32_MAX);
+        id = __reduce_min_sync(ALL_LANES, id);
+#pragma unroll
+        for (int i = 0; i < PerLane; i++)
+            own[i] = i * WARP + lane == id ? 0 : own[i];
+        pick = lane == k ? id : pick;
+    }
+    return pick;
+}
+
+template <int PerThread>
+static __global__ void __launch_bounds__(THREADS)
+    pick_kernel(route_args args, const float *logits) {
+    start_next();
+    __shared__ float scores[PerThread * THREADS], peaks[THREADS / WARP];
+    __shared__ uint32_t keys[PerThread * THREADS];
+    int row = blockIdx.x, experts = args.gate.rows, lane = threadIdx.x % WARP;
+    float bias[PerThread], score[PerThread];
+#pragma unroll
+    for (int i = 0; i < PerThread; i++) {
+        int id = i * THREADS + threadIdx.x;
+        bias[i] = args.bias && id < experts ? args.bias[id] : 0;
+    }
+    wait_for_inputs();
+
+    bool padding = args.positions[row] < 0;
+    float peak = -INFINITY;
+#pragma unroll
+    for (int i = 0; i < PerThread; i++) {
+        int id = i * THREADS + threadIdx.x;
+        score[i] = id < experts ? logits[(size_t)row * experts + id] : -INFINITY;
+        peak = fmaxf(peak, score[i]);
+    }
+    float divisor = 1;
+    if (args.scoring == SCORE_SOFTMAX) {
+        peak = warp_max(peak);
+        if (lane == 0)
+            peaks[threadIdx.x / WARP] = peak;
+        __syncthreads();
+        peak = warp_max<THREADS / WARP>(peaks[lane % (THREADS / WARP)]);
+        float sum = 0;
+#pragma unroll
+        for (float &value : score)
+            sum += value = expf(value - peak);
+        divisor = block_sum(sum);
+    } else {
+#pragma unroll
+        for (float &value : score)
+            value = sqrtf(value > 20 ? value : log1pf(expf(value)));
+    }
+#pragma unroll
+    for (int i = 0; i < PerThread; i++) {
+        int id = i * THREADS + threadIdx.x;
+        scores[id] = score[i] / divisor;
+        keys[id] = id < experts ? max(ordered_key(scores[id] + bias[i]), 1u) : 0;
+    }
+    __syncthreads();
+    if (threadIdx.x >= WARP)
+        return;
+
+    bool picking = lane < args.pick_count && !padding;
+    int pick = 0;
+    if (!args.table)
+        pick = best_keys<PerThread * THREADS / WARP>(keys, args.pick_count);
+    else if (picking)
+        pick =
+            args.table[(size_t)min(args.keys[row], args.table_rows - 1) * args.pick_count + lane];
+    float weight = picking ? scores[pick] : 0;
+    if (args.normalise)
+        weight /= warp_sum<MAX_PICKS>(weight) + 1e-20f;
+    if (lane < args.pick_count) {
+        args.picks[row * args.pick_count + lane] = padding ? -1 : pick;
+        args.weights[row * args.pick_count + lane] = args.scale * weight;
+    }
+}
+
+void cuda_route(device *dev, const route_args *args) {
+    const matrix &gate = args->gate;
+    float *logits = nullptr;
+    size_t bytes = ROUND_UP(sizeof(float) * args->count * gate.rows, DEVICE_ALIGNMENT);
+    if (!SCRATCH(dev, {&logits, bytes}) && !dev->measuring)
+        return;
+    if (args->count <= NARROW_ROWS && args->input.type == ELEMENT_BF16 &&
+        gate.format == MATRIX_BF16 && gate.cols <= 8 * GATE_PIECES * GATE_THREADS) {
+        launch(dev, gate_kernel, {gate.rows, GATE_THREADS}, *args, logits);
+    } else {
+        linear_args product = {};
+        product.count = args->count;
+        product.input = args->input;
+        product.product_count = 1;
+        product.products[0] = {gate, {logits, ELEMENT_F32, gate.rows}};
+        dev->scratch_held = bytes;
+        cuda_linear(dev, &product);
+        dev->scratch_held = 0;
+    }
+    auto kernel = gate.rows <= THREADS ? pick_kernel<1> : pick_kernel<MAX_EXPERTS / THREADS>;
+    launch(dev, kernel, {args->count, THREADS}, *args, logits);
+}

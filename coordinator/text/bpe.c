@@ -1,6 +1,13 @@
 #include "coordinator/text/bpe.h"
 
+#include "common/numbers.h"
+
 #include <stdlib.h>
+
+enum {
+    WINDOW_BYTES = 512, // of a long word at a time, so that the heap stays small and in cache
+    OVERLAP_TOKENS = 4,
+};
 
 // The slot that holds the pair, or the empty one where it would go.
 static bpe_merge *merge_of(const bpe_model *bpe, int32_t left, int32_t right) {
@@ -51,16 +58,18 @@ static void offer_pair(const bpe_model *bpe, bpe_scratch *scratch, int32_t index
         heap_push(scratch, (uint64_t)merge->rank << 32 | (uint32_t)index);
 }
 
-static void merge_word(const bpe_model *bpe, text_view word, bpe_scratch *scratch,
+// Appends the tokens of one span of the word, as if it were all there is, and where each starts.
+static void merge_span(const bpe_model *bpe, text_view word, text_span span, bpe_scratch *scratch,
                        token_array *ids) {
-    bpe_symbol *symbols = ARRAY_RESERVE(&scratch->symbols, word.size);
+    bpe_symbol *symbols = ARRAY_RESERVE(&scratch->symbols, span.end - span.start);
     int32_t count = 0;
-    for (size_t i = 0; i < word.size; i++) {
+    for (size_t i = span.start; i < span.end; i++) {
         // The tokenizers library drops a byte that has no token; SmolLM2 lacks a few.
         int32_t id = bpe->byte_ids[(uint8_t)word.bytes[i]];
         if (id < 0)
             continue;
-        symbols[count] = (bpe_symbol){.id = id, .previous = count - 1, .next = count + 1};
+        symbols[count] =
+            (bpe_symbol){.id = id, .start = (uint32_t)i, .previous = count - 1, .next = count + 1};
         count++;
     }
     if (!count)
@@ -87,8 +96,32 @@ static void merge_word(const bpe_model *bpe, text_view word, bpe_scratch *scratc
         if (left->previous >= 0)
             offer_pair(bpe, scratch, left->previous);
     }
-    for (int32_t i = 0; i >= 0; i = symbols[i].next)
+    for (int32_t i = 0; i >= 0; i = symbols[i].next) {
         ARRAY_PUSH(ids, symbols[i].id);
+        ARRAY_PUSH(&scratch->starts, symbols[i].start);
+    }
+}
+
+// A list of tokens is the encoding of its bytes exactly when each adjacent pair is the encoding of
+// its own. So each window starts a few tokens back: if its first token comes out as before, the
+// pair at the seam is a known one. If not, the next window starts twice as far back.
+static void merge_word(const bpe_model *bpe, text_view word, bpe_scratch *scratch,
+                       token_array *ids) {
+    size_t base = ids->count;
+    size_t overlap = OVERLAP_TOKENS;
+    bool joined = true;
+    scratch->starts.count = 0;
+    for (text_span window = {0, 0}; window.end < word.size || !joined;) {
+        size_t kept = scratch->starts.count - MIN(overlap, scratch->starts.count);
+        int32_t first = kept ? ids->items[base + kept] : -1;
+        window.start = kept ? scratch->starts.items[kept] : 0;
+        window.end = MIN(word.size, window.end + MAX(WINDOW_BYTES, window.end - window.start));
+        scratch->starts.count = kept;
+        ids->count = base + kept;
+        merge_span(bpe, word, window, scratch, ids);
+        joined = !kept || ids->items[base + kept] == first;
+        overlap = joined ? OVERLAP_TOKENS : 2 * (scratch->starts.count - kept);
+    }
 }
 
 void bpe_encode(const bpe_model *bpe, text_view word, bpe_scratch *scratch, token_array *ids) {
@@ -102,6 +135,7 @@ void bpe_encode(const bpe_model *bpe, text_view word, bpe_scratch *scratch, toke
 void bpe_scratch_free(bpe_scratch *scratch) {
     free(scratch->symbols.items);
     free(scratch->heap.items);
+    free(scratch->starts.items);
 }
 
 // A merge is spelled "left right" or ["left", "right"].

@@ -22,20 +22,22 @@ typedef struct bpe_model {
 // A token of the word in hand, in a linked list; -1 ends the list.
 typedef struct bpe_symbol {
     int32_t id, previous, next;
-    uint32_t rank; // of the merge with the next symbol; 0 for none
+    uint32_t start; // in the word
+    uint32_t rank;  // of the merge with the next symbol; 0 for none
     int32_t merged;
 } bpe_symbol;
 
 // Working memory of one thread, kept from word to word. All zero is empty.
 typedef struct bpe_scratch {
     ARRAY(bpe_symbol) symbols;
-    ARRAY(uint64_t) heap; // rank << 32 | symbol, least first
+    ARRAY(uint64_t) heap;   // rank << 32 | symbol, least first
+    ARRAY(uint32_t) starts; // of the word's tokens so far
 } bpe_scratch;
 
 // `model` is the file's "model", whose vocab is already in `vocab`.
 shoal_status bpe_load(bpe_model *bpe, const vocabulary *vocab, const json_t *model);
 void bpe_free(bpe_model *bpe);
 
-// Appends the ids of a word of under 2 GiB, in O(n log n).
+// Appends the ids of a word of under 2 GiB, in about linear time.
 void bpe_encode(const bpe_model *bpe, text_view word, bpe_scratch *scratch, token_array *ids);
 void bpe_scratch_free(bpe_scratch *scratch);

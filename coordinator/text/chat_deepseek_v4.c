@@ -249,20 +249,22 @@ static void write_call(prompt_writer *out, const tool_call *call) {
 
 // `call_order` maps the ids of the latest calls to their indices.
 static void write_reply(prompt_writer *out, const chat_message *message, bool with_reasoning,
-                        json_t *call_order) {
+                        json_t **call_order) {
     if (with_reasoning) {
         prompt_write_view(out, message->reasoning);
         prompt_write(out, "</think>");
     }
     prompt_write_view(out, message->content);
     if (message->calls.count) {
-        json_object_clear(call_order);
+        // A new object, since clearing one costs as much as the most that it ever held.
+        json_decref(*call_order);
+        *call_order = json_object();
         prompt_write(out, "\n\n<｜DSML｜tool_calls>\n");
         for (size_t i = 0; i < message->calls.count; i++) {
             const tool_call *call = &message->calls.items[i];
             write_call(out, call);
             if (call->id.size)
-                json_object_setn_new(call_order, call->id.bytes, call->id.size,
+                json_object_setn_new(*call_order, call->id.bytes, call->id.size,
                                      json_integer((json_int_t)i));
         }
         prompt_write(out, "</｜DSML｜tool_calls>");
@@ -272,7 +274,7 @@ static void write_reply(prompt_writer *out, const chat_message *message, bool wi
 }
 
 static void write_turn(prompt_writer *out, const turn *current, bool with_reasoning,
-                       json_t *call_order) {
+                       json_t **call_order) {
     // A reminder may come between the opening <think> and the reasoning.
     if (current->kind != TURN_REMINDER)
         out->reasoning = REASONING_NONE;
@@ -282,7 +284,7 @@ static void write_turn(prompt_writer *out, const turn *current, bool with_reason
             prompt_write_view(out, current->messages->content);
         break;
     case TURN_USER:
-        write_user(out, current, call_order);
+        write_user(out, current, *call_order);
         break;
     case TURN_DEVELOPER:
         prompt_write(out, "<｜User｜>");
@@ -314,12 +316,12 @@ static void write_handover(prompt_writer *out, const turn *current, bool thinkin
 
 static void write_turns(prompt_writer *out, turn_array *turns, const conversation *chat) {
     size_t first_open = chat->thinking ? drop_old_reasoning(turns) : turns->count;
-    json_t *call_order = json_object();
+    json_t *call_order = NULL;
     for (size_t i = 0; i < turns->count; i++) {
         const turn *current = &turns->items[i];
         bool open = i >= first_open;
         bool answers_task = i > 0 && current[-1].task;
-        write_turn(out, current, open && !answers_task, call_order);
+        write_turn(out, current, open && !answers_task, &call_order);
         if (i + 1 == turns->count
                 ? chat->generation_prompt
                 : current[1].kind == TURN_ASSISTANT || current[1].kind == TURN_REMINDER)

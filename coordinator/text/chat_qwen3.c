@@ -19,10 +19,12 @@ static const char TOOLS_TAIL[] =
 
 static bool recognize(const chat_checkpoint *checkpoint, chat_dialect *dialect) {
     text_view jinja = checkpoint->jinja;
+    // Qwen2.5 (with a default system message) and the vision models share these phrases.
     if (!view_contains(jinja, "You may call one or more functions to assist") ||
         !view_contains(jinja, "<args-json-object>") ||
         !view_contains(jinja, "'<|im_start|>' + message.role") ||
-        view_contains(jinja, "You are Qwen") || view_contains(jinja, "You are a helpful"))
+        view_contains(jinja, "You are Qwen") || view_contains(jinja, "You are a helpful") ||
+        view_contains(jinja, "<|vision_start|>"))
         return false;
     if (view_contains(jinja, "enable_thinking"))
         dialect->variant = QWEN3_SWITCHED;

@@ -10,7 +10,7 @@ from tokenizers import Regex, pre_tokenizers
 
 HEADER = """\
 // {first, last, stand-in}: characters whose general category is not that of Unicode 14, each with
-// an old character of the right category and the same size. Made by tests/text/make_stand_ins.py."""
+// an old character of the right category and size. Made by tests/text/make_stand_ins.py."""
 
 
 def library_categories(characters: list[str]) -> dict[str, str]:

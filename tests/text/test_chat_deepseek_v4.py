@@ -6,7 +6,6 @@ import random
 import struct
 
 import pytest
-
 from text_driver import ask, ask_one, chat_checkpoint, converse, library_tokenizer
 from text_samples import random_object
 
@@ -34,7 +33,9 @@ def preview(tmp_path):
 
 @pytest.fixture
 def full(tmp_path):
-    return chat_checkpoint(tmp_path / "0731", MARKERS, model_type="deepseek_v4", dspark_block_size=5)
+    return chat_checkpoint(
+        tmp_path / "0731", MARKERS, model_type="deepseek_v4", dspark_block_size=5
+    )
 
 
 def text_of(folder, *messages, **fields):
@@ -59,7 +60,9 @@ def test_fixed_texts_are_deepseeks(deepseek_data, full):
     vectors = json.loads((deepseek_data / "tokenizer-vectors.json").read_bytes())
     fixed = {vector["name"]: vector["text"] for vector in vectors}
     for effort, name in (("high", "effort_absolute"), ("max", "effort_beyond")):
-        text = text_of(full, say("system", "s"), effort=effort, tools=TOOLS, response_format={"a": 1})
+        text = text_of(
+            full, say("system", "s"), effort=effort, tools=TOOLS, response_format={"a": 1}
+        )
         assert text == (
             f"{fixed[name]}s\n\n{fixed['tools_head']}"
             '{"name": "f"}\n{"name": "g"}'

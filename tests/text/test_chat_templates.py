@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-
 from text_driver import ask, ask_one, chat_checkpoint, converse, granite_files, library_tokenizer
 from text_samples import as_sent, random_messages, random_tools
 
@@ -46,7 +45,7 @@ def compile_template(source):
     return jinja.from_string(source)
 
 
-def random_requests(with_tools, most_calls):
+def random_requests(with_tools, most_calls, always_prompt):
     rng = random.Random(4)
     for _ in range(500):
         messages = random_messages(rng, most_calls)
@@ -54,7 +53,7 @@ def random_requests(with_tools, most_calls):
         yield {
             "messages": messages,
             "tools": random_tools(rng) if tools else None,
-            "add_generation_prompt": rng.random() < 0.8,
+            "add_generation_prompt": always_prompt or rng.random() < 0.8,
             "thinking": rng.random() < 0.5,
         }
 
@@ -63,7 +62,7 @@ def assert_follows_template(folder, with_tools=False, most_calls=0):
     source = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
     template = compile_template(source)
     tokenizer = library_tokenizer(folder)
-    requests = list(random_requests(with_tools, most_calls))
+    requests = list(random_requests(with_tools, most_calls, "add_generation_prompt" not in source))
     day = datetime.now().date()
     replies = ask(folder, [r | {"messages": as_sent(r["messages"])} for r in requests])
     texts = [

@@ -1,14 +1,12 @@
 """The tokenizer against the `tokenizers` library."""
 
+import itertools
 import json
 import lzma
 import random
 import unicodedata
 
 import pytest
-from tokenizers import AddedToken, Regex, Tokenizer, normalizers, processors, trainers
-from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
-
 from text_driver import (
     ask,
     ask_one,
@@ -19,6 +17,8 @@ from text_driver import (
     write_checkpoint,
 )
 from text_samples import random_strings
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
 DEEPSEEK_PATTERNS = [
     r"\p{N}{1,3}",
@@ -214,6 +214,37 @@ def test_a_word_of_a_megabyte(trained, tmp_path, unit):
     trained.add_tokens(["<｜User｜>"])
     word = unit * (2**20 // len(unit.encode()))
     assert_same_ids(write_checkpoint(tmp_path, trained), [word + "x"])
+
+
+def test_long_words_under_any_merges(tmp_path):
+    """Long words are merged a window at a time, and must come out as if they were not."""
+    rng = random.Random(6)
+    for _ in range(20):
+        tokens, merges = ["a", "b"], []
+        while len(merges) < 60:
+            pair = tuple(rng.choices(tokens[: rng.randint(2, len(tokens))], k=2))
+            if "".join(pair) not in tokens:
+                tokens.append("".join(pair))
+                merges.append(pair)
+        rng.shuffle(merges)
+        tokenizer = byte_tokenizer()
+        tokenizer.model = models.BPE({token: i for i, token in enumerate(tokens)}, merges)
+        # "c" has no token.
+        words = ["".join(rng.choices([*tokens, "c"], k=rng.randrange(2000))) for _ in range(10)]
+        assert_same_ids(write_checkpoint(tmp_path, tokenizer), words)
+
+
+def test_a_words_last_character_can_change_its_first_token(tmp_path):
+    """Neighbours pair up from the right, so every seam between windows has to be reopened."""
+    tokenizer = byte_tokenizer()
+    characters = [chr(0x4E00 + i) for i in range(1500)]
+    spelled = [BYTES_ONLY.pre_tokenize_str(character)[0][0] for character in characters]
+    merges = [(s[0], s[1]) for s in spelled] + [(s[:2], s[2]) for s in spelled]
+    merges = list(dict.fromkeys(merges)) + list(itertools.pairwise(spelled))[::-1]
+    tokens = [*ByteLevel.alphabet(), *("".join(pair) for pair in merges)]
+    tokenizer.model = models.BPE({token: i for i, token in enumerate(tokens)}, merges)
+    words = ["".join(characters[:count]) for count in range(1, 1500, 7)]
+    assert_same_ids(write_checkpoint(tmp_path, tokenizer), words)
 
 
 @pytest.mark.parametrize("skip_special", [False, True])

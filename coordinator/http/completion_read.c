@@ -26,7 +26,7 @@ static shoal_status read_stops(fields body, request_options *read) {
         const json_t *item = json_is_array(stop) ? json_array_get(stop, i) : stop;
         if (!json_is_string(item))
             return field_refuse(body, "stop", "a string or a list of strings");
-        ARRAY_PUSH(&read->stops, view_of_string(item));
+        ARRAY_PUSH(&read->stops, view_of_json(item));
     }
     TRY(field_ids(body, "stop_token_ids", field_get(body, "stop_token_ids"), &read->stop_ids));
     read->options.stops = read->stops.items;
@@ -107,7 +107,7 @@ static shoal_status add_text_prompt(fields body, const json_t *prompt,
     TRY(field_bool(body, "add_special_tokens", &adds_special_tokens));
     if (json_is_string(prompt)) {
         prompt_source source = {.form = PROMPT_TEXT,
-                                .text = view_of_string(prompt),
+                                .text = view_of_json(prompt),
                                 .omit_special_tokens = !adds_special_tokens};
         return add_choice(body, &source, options, request);
     }

@@ -30,7 +30,3 @@ shoal_status field_object(fields from, const char *name, fields *inner);
 
 // Appends the token ids of `list`, which is the field `name` or a part of it. NULL is empty.
 shoal_status field_ids(fields from, const char *name, const json_t *list, token_array *ids);
-
-static inline text_view view_of_string(const json_t *string) {
-    return (text_view){json_string_value(string), json_string_length(string)};
-}

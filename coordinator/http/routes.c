@@ -41,7 +41,7 @@ static shoal_status read_text_to_tokenize(fields body, prompt_source *source) {
         return field_refuse(body, "prompt", "a string, unless messages is given");
     TRY(field_bool(body, "add_special_tokens", &adds_special_tokens));
     *source = (prompt_source){.form = PROMPT_TEXT,
-                              .text = view_of_string(prompt),
+                              .text = view_of_json(prompt),
                               .omit_special_tokens = !adds_special_tokens};
     return SHOAL_OK;
 }

@@ -93,7 +93,7 @@ static Shoal__Envelope new_envelope(Shoal__Envelope__Kind kind, uint64_t call_id
 
 // A `string` field must be UTF-8, and a message may quote input or have been cut short.
 static char *copy_message(const char *message) {
-    size_t valid = utf8_valid_prefix((text_view){message, strlen(message)});
+    size_t valid = utf8_valid_prefix(view_of_text(message));
     return memory_format("%.*s", (int)valid, message);
 }
 

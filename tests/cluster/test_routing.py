@@ -1,0 +1,232 @@
+"""The coordinator's dealings with teams: registration, routing, loss and shutdown."""
+
+import json
+import socket
+
+import pytest
+
+from harness import program, run, wait_until
+from harness.scripted import VOCABULARY, coordinator, events_of, write_model
+
+TEXT = "/v1/completions"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("routing") / "model")
+
+
+@pytest.fixture
+def server(tmp_path, model):
+    with coordinator(tmp_path, model) as running:
+        yield running
+
+
+def health(server):
+    response = server.http.get("/health")
+    assert response.status_code == (200 if response.json()["status"] == "ready" else 503)
+    return response.json()
+
+
+def error_of(answer, code):
+    assert answer.result().status_code == code
+    return answer.result().json()["error"]["message"]
+
+
+def test_from_loading_to_ready(server):
+    assert health(server) == {"status": "loading", "progress": 0}
+    teams = [server.team(ready=False, dp=2, team_index=index) for index in (1, 0)]
+    teams[0].report(progress={"done": 1, "total": 2})
+    wait_until(lambda: health(server)["progress"] == 0.25, "the progress")
+    answer = server.post(TEXT, prompt="a")
+    assert "loading (25%)" in error_of(answer, 503)
+    assert answer.result().headers["retry-after"] == "1"
+
+    published = server.run_dir / "cluster.json"
+    teams[0].report(registration=teams[0].facts | {"ready": True})
+    wait_until(lambda: health(server)["status"] == "ready", "the first team")
+    assert not published.exists()
+    teams[1].heartbeat = {"step": 9, "free_pages": 5, "preemptions": 2}
+    teams[1].report(registration=teams[1].facts | {"ready": True})
+    client = server.client()
+    found = json.loads(published.read_text())
+    assert (found["http"], found["api_key"]) == (server.url, server.api_key)
+
+    wait_until(lambda: client.call("Status")["groups"][0]["teams"][0]["free_pages"], "a heartbeat")
+    (group,) = client.call("Status")["groups"]
+    assert group["state"] == "ready"
+    assert [(team["index"], team["step"]) for team in group["teams"]] == [(0, 9), (1, 0)]
+    assert [(rank["host"], rank["pid"]) for rank in group["ranks"]] == [("node7", 42)] * 2
+
+
+def test_requests_go_to_the_least_loaded_team(server):
+    first, second = server.team(group_id="a"), server.team(group_id="b")
+    answers = [server.post(TEXT, prompt="a" * 900)]
+    long = first.take()
+    answers.append(server.post(TEXT, prompt=["b", "c", "d"]))
+    short = [second.take() for _ in range(3)]  # the long prompt outweighs them until it is read
+    first.emit(long, "x")
+    client = server.client()
+    wait_until(lambda: client.call("Status")["generated_tokens"], "the first token")
+    answers.append(server.post(TEXT, prompt="e"))
+    first.finish(first.take())
+    second.finish(dict(long), "not its request")
+    for submit in short:
+        second.finish(submit)
+    answers[1].result()
+    first.finish(long, "y")
+    assert [answer.result().json()["choices"][0]["text"] for answer in answers] == ["xy", "", ""]
+
+
+def test_a_long_request_goes_where_it_fits(server):
+    server.team(group_id="small", max_context=50)
+    large = server.team(group_id="large")
+    answer = server.post(TEXT, prompt="a" * 40)
+    large.finish(large.take())
+    assert answer.result().status_code == 200
+
+
+def fall_silent(team):
+    team.silent = True
+
+
+def restart(team):
+    team.epoch += 1
+    team.report(registration=team.facts | {"ready": False})
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (fall_silent, "silent for 3 s"),
+        (lambda team: team.kill(), "connection closed"),
+        (lambda team: team.report(leave={"status": 13, "message": "rank 1 hung"}), "rank 1 hung"),
+        (restart, "registered again"),
+    ],
+)
+def test_a_lost_team_fails_its_own_requests(tmp_path, model, fault, cause):
+    with coordinator(tmp_path, model, "--team-timeout", 3) as server:
+        lost = server.team(group_id="lost")
+        streamed = server.post(TEXT, prompt="a", stream=True)
+        lost.emit(lost.take(), "so far")
+        queued = server.post(TEXT, prompt="b", stream=True)
+        lost.take()
+        other = server.team(group_id="other")
+        spared = server.post(TEXT, prompt="c")
+        submit = other.take()
+
+        fault(lost)
+        assert cause in error_of(queued, 503)
+        tokens, failure = events_of(streamed.result())
+        assert tokens["choices"][0]["text"] == "so far"
+        assert "group lost on node7" in failure["error"]["message"]
+        other.finish(submit, "fine")
+        assert spared.result().json()["choices"][0]["text"] == "fine"
+
+
+def test_a_team_that_was_given_up_registers_again(server):
+    team = server.team()
+    team.silent = True
+    team.report(leave={})
+    wait_until(lambda: health(server) == {"status": "unavailable"}, "the loss")
+    assert "no workers" in error_of(server.post(TEXT, prompt="a"), 503)
+    team.report(heartbeat={})
+    team.expect("register_again")
+    team.epoch, team.silent = 2, False
+    team.register()
+    wait_until(lambda: health(server) == {"status": "ready"}, "the return")
+
+
+@pytest.mark.parametrize(
+    ("facts", "version", "cause"),
+    [
+        ({}, 2, "protocol version 2"),
+        ({"vocab_size": 5}, 1, "5 tokens"),
+        ({"model_type": "llama"}, 1, "llama"),
+        ({"ranks": []}, 1, "ranks"),
+    ],
+)
+def test_a_worker_that_does_not_fit_is_told_why(server, facts, version, cause):
+    team = server.team(register=False, **facts)
+    team.report(version=version, registration=team.facts)
+    shutdown = team.expect("shutdown")
+    assert shutdown["status"]
+    assert cause in shutdown["message"]
+    assert health(server)["status"] == "loading"
+
+
+def test_bad_output_fails_only_its_request(server):
+    team = server.team()
+    for output, cause in [
+        ({"ids": [VOCABULARY]}, "vocabulary"),
+        ({"offset": 3}, "token 3 came where token 0 was due"),
+        ({"top_ids": [1]}, "log-probabilities"),
+    ]:
+        answer = server.post(TEXT, prompt="a")
+        submit = team.take()
+        team.emit(submit, "x", **output)
+        assert cause in error_of(answer, 500)
+        team.expect_cancel(submit)
+    answer = server.post(TEXT, prompt="a")
+    team.emit(team.take(), "", finish="FINISH_ERROR", status=3, message="too odd")
+    assert error_of(answer, 400) == "too odd"
+    assert health(server) == {"status": "ready"}
+
+
+def test_too_many_open_requests(tmp_path, model):
+    with coordinator(tmp_path, model, "--max-open-requests", 2) as server:
+        team = server.team()
+        held = server.post(TEXT, prompt="a")
+        submit = team.take()
+        assert "limit is 2" in error_of(server.post(TEXT, prompt=["b", "c"]), 429)
+        assert "max-open-requests" in error_of(server.post(TEXT, prompt=["b", "c", "d"]), 400)
+        team.finish(submit)
+        assert held.result().status_code == 200
+        answer = server.post(TEXT, prompt=["b", "c"])
+        team.finish(team.take())
+        team.finish(team.take())
+        assert answer.result().status_code == 200
+
+
+@pytest.mark.parametrize(("timeout", "ending"), [(600, "finish"), (600, "signal"), (1, "deadline")])
+def test_draining(tmp_path, model, timeout, ending):
+    with coordinator(tmp_path, model, "--drain-timeout", timeout) as server:
+        team = server.team()
+        answer = server.post(TEXT, prompt="a")
+        submit = team.take()
+        server.process.terminate()
+        if ending != "deadline":
+            wait_until(lambda: health(server) == {"status": "draining"}, "the drain")
+            assert "shutting down" in error_of(server.post(TEXT, prompt="b"), 503)
+        if ending == "signal":
+            server.process.terminate()
+        if ending == "finish":
+            team.finish(submit, "done")
+            assert answer.result().json()["choices"][0]["text"] == "done"
+        else:
+            assert "shut down before" in error_of(answer, 503)
+        assert team.expect("shutdown") == {"status": 0, "message": ""}
+        assert server.process.wait(60) == 0
+        assert sorted(path.name for path in server.run_dir.iterdir()) == ["keys.json", "lock"]
+
+
+def refusal(tmp_path, model, *flags):
+    words = ["--model", model, "--run-dir", tmp_path / "run", "--http", "127.0.0.1:0", *flags]
+    result = run(program("shoal-coordinator"), *words, check=False)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+@pytest.mark.parametrize("flag", ["--http", "--rpc", "--worker-rpc"])
+def test_a_busy_port(tmp_path, model, flag):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        address = f"127.0.0.1:{busy.getsockname()[1]}"
+        line = refusal(tmp_path, model, flag, address)
+    assert line.endswith(f"{flag}: cannot listen on {address}: Address already in use")
+
+
+@pytest.mark.parametrize("config", [{"temperature": "hot"}, {"top_p": 2}, {"eos_token_id": ["a"]}])
+def test_a_bad_generation_config(tmp_path, config):
+    line = refusal(tmp_path, write_model(tmp_path / "model", **config))
+    assert f"generation_config.json: {next(iter(config))}" in line

@@ -1,0 +1,52 @@
+// AVX-512F: 32 registers of 16 lanes.
+#include "cpu/vector/forms.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TARGET __attribute__((target("avx512f,avx2,fma,f16c")))
+#define LANES 16
+#define BLOCK_INPUTS 6
+#include "cpu/vector/lanes.h"
+#include "cpu/vector/x86.h"
+
+INLINE vector multiply_add(vector a, vector b, vector sum) {
+    return _mm512_fmadd_ps(a, b, sum);
+}
+
+// For MXFP4, a table of the sixteen scaled values.
+INLINE vector prepare_scale(matrix_format format, float scale) {
+    if (format != MATRIX_MXFP4)
+        return splat(scale * E4M3_OVER_HALF);
+    return (vector){0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6} * scale;
+}
+
+INLINE vector load_weights(matrix_format format, const uint8_t *codes, vector scale) {
+    if (format == MATRIX_F32)
+        return load((const float *)codes);
+    if (format == MATRIX_BF16)
+        return (vector)((lane_bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)codes))
+                        << 16);
+    if (format == MATRIX_FP8) {
+        __m256i wide = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)codes));
+        return _mm512_cvtph_ps(_mm256_slli_epi16(wide, 7) & _mm256_set1_epi16(HALF_MASK)) * scale;
+    }
+    // Each byte gets two lanes, the second with its high nibble. The look-up ignores other bits.
+    __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadl_epi64((const void *)codes));
+    return _mm512_permutexvar_ps(bytes | _mm512_slli_epi64(bytes, 28), scale);
+}
+
+INLINE __m256 fold(vector sum) {
+    return _mm512_castps512_ps256(sum) + (__m256)_mm512_extractf64x4_pd((__m512d)sum, 1);
+}
+
+INLINE void store_totals(const block_sums sums, float *totals) {
+    _mm_storeu_ps(totals, four_totals(fold(sums[0]), fold(sums[1]), fold(sums[2]), fold(sums[3])));
+}
+
+#define NARROWER avx2_forms
+#include "cpu/vector/multiply.h"
+#include "cpu/vector/nonlinear.h"
+
+const vector_forms avx512_forms = {"AVX-512", &NARROWER, multiply, decode, activate, attend};
+#endif

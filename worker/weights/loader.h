@@ -26,14 +26,14 @@ uint64_t weights_fingerprint(const weight_plan *plan);
 typedef struct load_progress {
     size_t done_bytes, total_bytes;
     double bytes_per_second, seconds_left;
-    char text[128]; // for the log: "12.4 of 27.2 GB, 3.1 GB/s, 5 s left"
+    char text[128]; // for the log: "12.4 of 27.2 GB, 3.10 GB/s, 5 s left"
 } load_progress;
 
 // Called on the loading thread every few seconds, and once at the end.
 typedef void load_observer(void *context, const load_progress *progress);
 
 // Allocates the weights, sets the targets' pointers, and reads or generates the values, which are
-// in place when it returns. Uses the device's marks. `observer` may be NULL.
+// in place when it returns. `observer` may be NULL.
 shoal_status weights_load(weight_plan *plan, device *dev, load_observer *observer, void *context);
 
 // Releases the weights too, so it comes before their device is closed. Takes NULL.

@@ -1,0 +1,1 @@
+"""transformers as the reference for Shoal's models. Only `cases` can be imported without torch."""

@@ -1,0 +1,134 @@
+// shoal check: whether a download is whole and can be served, from its headers alone.
+#include "common/json_file.h"
+#include "worker/tools/coverage.h"
+#include "worker/tools/tool.h"
+#include "worker/tools/tools.h"
+#include "worker/weights/loader.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+static const char USAGE[] =
+    "usage: shoal check MODEL [--ranks N] [--tp N]\n"
+    "Checks a checkpoint against its config from the files' headers, without reading a weight,\n"
+    "and shows how much of it each rank would hold.";
+
+typedef struct quantity {
+    char text[32];
+} quantity;
+
+static quantity in_units(double count, const char *const units[3]) {
+    int power = count >= 1e9 ? 2 : count >= 1e6;
+    quantity out;
+    snprintf(out.text, sizeof out.text, "%.2f %s", count / pow(1e3, power + 1), units[power]);
+    return out;
+}
+
+static quantity bytes_text(size_t bytes) {
+    return in_units((double)bytes, (const char *const[]){"kB", "MB", "GB"});
+}
+
+static quantity count_text(size_t count) {
+    return in_units((double)count, (const char *const[]){"thousand", "million", "billion"});
+}
+
+// Scales and routing tables are not counted.
+static size_t parameters_of(const planned_tensor *planned) {
+    if (planned->type == STORED_F8_E8M0 || planned->type == STORED_I64)
+        return 0;
+    return planned->pattern.kind == FILL_MXFP4 ? 2 * planned->stored->bytes
+                                               : planned_cells(planned);
+}
+
+static void describe_checkpoint(const weight_plan *plan, const model *declared) {
+    const checkpoint *source = plan->source;
+    size_t parameters = 0, used_bytes = 0, bytes = 0;
+    for (size_t i = 0; i < plan->tensors.count; i++) {
+        parameters += parameters_of(&plan->tensors.items[i]);
+        used_bytes += plan->tensors.items[i].stored->bytes;
+    }
+    for (size_t i = 0; i < source->tensors.count; i++)
+        bytes += source->tensors.items[i]->bytes;
+    printf("model       %s\n", declared->description);
+    printf("parameters  %s\n", count_text(parameters).text);
+    printf("checkpoint  %zu tensors, %s (%zu bytes), in %zu file%s\n", source->tensors.count,
+           bytes_text(bytes).text, bytes, source->files.count, source->files.count > 1 ? "s" : "");
+    printf("served      %zu tensors, %s\n", plan->tensors.count, bytes_text(used_bytes).text);
+    if (plan->tensors.count < source->tensors.count)
+        printf("not served  %zu tensors, %s\n", source->tensors.count - plan->tensors.count,
+               bytes_text(bytes - used_bytes).text);
+}
+
+static shoal_status choose_team(const settings *options, const json_t *config, int *team) {
+    model *opened;
+    TRY(model_open(config, &opened));
+    int most = opened->max_team, ranks = (int)options->ranks;
+    model_close(opened);
+    int tp = (int)options->tp, dp = (int)options->dp;
+    if (!ranks)
+        ranks = MAX(tp, 1) * MAX(dp, 1);
+    if (!tp && dp)
+        tp = MAX(ranks / dp, 1);
+    for (int size = most; !tp; size--)
+        tp = ranks % size ? 0 : size;
+    if (ranks % tp || (dp && tp * dp != ranks))
+        return FAIL(SHOAL_INVALID_ARGUMENT, "%d ranks do not make the teams of --tp and --dp",
+                    ranks);
+    *team = tp;
+    return SHOAL_OK;
+}
+
+static shoal_status map_rank(const checkpoint *source, const json_t *config, int rank, int team,
+                             coverage *claims) {
+    weight_plan *plan = weights_over(source);
+    model *declared;
+    shoal_status status = declare_rank(config, rank, team, plan, &declared);
+    if (status == SHOAL_OK) {
+        if (rank == 0)
+            describe_checkpoint(plan, declared);
+        printf("rank %-6d %s of weights, in %zu slices\n", rank,
+               bytes_text(weights_bytes(plan)).text, plan->parts.count);
+        coverage_add(claims, plan);
+        model_close(declared);
+    }
+    weights_close(plan);
+    return status;
+}
+
+static shoal_status map_team(const char *folder, const json_t *config, int team) {
+    checkpoint *source;
+    TRY(checkpoint_open(folder, &source));
+    coverage claims = {0};
+    shoal_status status = SHOAL_OK;
+    for (int rank = 0; rank < team && status == SHOAL_OK; rank++)
+        status = map_rank(source, config, rank, team, &claims);
+    if (status == SHOAL_OK)
+        status = coverage_check(&claims);
+    free(claims.items);
+    checkpoint_close(source);
+    return status;
+}
+
+static shoal_status check(const settings *options) {
+    const char *folder = options->argument_count ? options->arguments[0] : options->model;
+    if (!folder || options->argument_count > 1)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "check takes one model; see --help");
+    json_t *config;
+    int team = 0;
+    TRY(json_file_read(folder, "config.json", &config));
+    shoal_status status = choose_team(options, config, &team);
+    if (status == SHOAL_OK)
+        status = map_team(folder, config, team);
+    json_decref(config);
+    TRY(status);
+    char *tokenizer = memory_format("%s/tokenizer.json", folder);
+    if (access(tokenizer, R_OK) != 0)
+        printf("warning     there is no tokenizer.json: requests can only be token ids\n");
+    free(tokenizer);
+    printf("ok          a team of %d maps every byte of every served tensor\n", team);
+    return SHOAL_OK;
+}
+
+int tool_check(int argc, char **argv) {
+    return run_tool(FOR_CHECK, USAGE, argc, argv, check);
+}

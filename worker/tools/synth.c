@@ -1,0 +1,144 @@
+// shoal synth: a folder like a release's, with seeded random weights.
+#include "worker/tools/synth.h"
+
+#include "common/json_file.h"
+#include "worker/tools/tool.h"
+#include "worker/tools/tools.h"
+#include "worker/weights/loader.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <libgen.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+static const char USAGE[] =
+    "usage: shoal synth CONFIG FOLDER [--seed N] [--set KEY=VALUE,...]\n"
+    "Writes a checkpoint with random weights, in the format of the model's release, to a new or\n"
+    "empty FOLDER. CONFIG is a config.json, or a folder that holds one.";
+
+// Where the value that begins at `text` ends: at the first comma outside brackets and quotes.
+static size_t value_length(const char *text) {
+    size_t length = 0;
+    bool quoted = false;
+    for (int depth = 0; text[length] && (quoted || depth > 0 || text[length] != ','); length++) {
+        char next = text[length];
+        if (quoted && next == '\\' && text[length + 1])
+            length++;
+        else if (next == '"')
+            quoted = !quoted;
+        else if (!quoted)
+            depth += (next == '[' || next == '{') - (next == ']' || next == '}');
+    }
+    return length;
+}
+
+// Takes `value`, which may be NULL.
+static bool set_nested(json_t *object, const char *key, size_t length, json_t *value) {
+    for (const char *dot; (dot = memchr(key, '.', length)); key = dot + 1) {
+        size_t step = (size_t)(dot - key);
+        const json_t *inner = json_object_getn(object, key, step);
+        if (!inner || json_is_null(inner))
+            json_object_setn_new(object, key, step, json_object());
+        object = json_object_getn(object, key, step);
+        length -= step + 1;
+    }
+    if (!json_is_null(value))
+        return json_object_setn_new(object, key, length, value) == 0;
+    json_object_deln(object, key, length);
+    return true;
+}
+
+// Applies "a=1,b.c=[0,4],d=null". A value that is not JSON is taken as text.
+static shoal_status apply_changes(json_t *config, const char *changes) {
+    for (const char *key = changes; *(key += strspn(key, ", "));) {
+        size_t key_length = strcspn(key, "=, ");
+        const char *text = key + key_length + strspn(key + key_length, " ");
+        if (key_length == 0 || *text++ != '=')
+            return FAIL(SHOAL_INVALID_ARGUMENT, "--set needs KEY=VALUE at \"%.60s\"", key);
+        text += strspn(text, " ");
+        size_t length = value_length(text);
+        json_t *value = json_loadb(text, length, JSON_DECODE_ANY, NULL);
+        if (!value && length && !strchr("[{\"", *text))
+            value = json_stringn(text, length);
+        if (!set_nested(config, key, key_length, value))
+            return FAIL(SHOAL_INVALID_ARGUMENT, "--set cannot give %.*s the value \"%.*s\"",
+                        (int)key_length, key, (int)length, text);
+        key = text + length;
+    }
+    return SHOAL_OK;
+}
+
+shoal_status synth_write_json(const char *folder, const char *name, json_t *value) {
+    char *path = memory_format("%s/%s", folder, name);
+    FILE *file = fopen(path, "wxe");
+    // 15 digits give back any number that a person has typed.
+    bool written = file && json_dumpf(value, file, JSON_INDENT(2) | JSON_REAL_PRECISION(15)) == 0 &&
+                   fputc('\n', file) != EOF;
+    shoal_status status = SHOAL_OK;
+    if (!file || fclose(file) != 0 || !written)
+        status = FAIL(SHOAL_FAILED_PRECONDITION, "cannot write %s: %s", path, strerror(errno));
+    free(path);
+    json_decref(value);
+    return status;
+}
+
+static shoal_status read_config(const char *path, json_t **config) {
+    struct stat about;
+    if (stat(path, &about) == 0 && S_ISDIR(about.st_mode))
+        return json_file_read(path, "config.json", config);
+    char *folder = memory_format("%s", path), *name = memory_format("%s", path);
+    shoal_status status = json_file_read(dirname(folder), basename(name), config);
+    free(folder);
+    free(name);
+    return status;
+}
+
+// A real download must never be written over.
+static shoal_status make_empty_folder(const char *folder) {
+    DIR *listing = mkdir(folder, 0777) == 0 || errno == EEXIST ? opendir(folder) : NULL;
+    if (!listing)
+        return FAIL(SHOAL_FAILED_PRECONDITION, "cannot make the folder %s: %s", folder,
+                    strerror(errno));
+    bool empty = true;
+    for (const struct dirent *entry; empty && (entry = readdir(listing));)
+        empty = strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0;
+    closedir(listing);
+    return empty ? SHOAL_OK
+                 : FAIL(SHOAL_ALREADY_EXISTS, "%s is not empty; synth writes over nothing", folder);
+}
+
+static shoal_status write_folder(const settings *options, json_t *config, const weight_plan *plan,
+                                 const model *declared) {
+    const char *folder = options->arguments[1];
+    TRY(make_empty_folder(folder));
+    if (!options->no_weights)
+        TRY(synth_write_weights(folder, plan, (size_t)options->shard_size));
+    TRY(synth_write_tokenizer(folder, config, declared->vocab_size));
+    TRY(synth_write_json(folder, "config.json", json_incref(config)));
+    printf("%s: %s, %s\n", folder, declared->description,
+           options->no_weights ? "without weights" : "with random weights");
+    return SHOAL_OK;
+}
+
+static shoal_status synthesise(const settings *options) {
+    if (options->argument_count != 2)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "synth takes a config and a folder; see --help");
+    json_t *config;
+    TRY(read_config(options->arguments[0], &config));
+    weight_plan *plan = weights_from_seed((uint64_t)options->seed);
+    model *declared = NULL;
+    shoal_status status = apply_changes(config, options->set ? options->set : "");
+    if (status == SHOAL_OK)
+        status = declare_rank(config, 0, 1, plan, &declared);
+    if (status == SHOAL_OK)
+        status = write_folder(options, config, plan, declared);
+    model_close(declared);
+    weights_close(plan);
+    json_decref(config);
+    return status;
+}
+
+int tool_synth(int argc, char **argv) {
+    return run_tool(FOR_SYNTH, USAGE, argc, argv, synthesise);
+}

@@ -1,0 +1,39 @@
+#include "worker/tools/tool.h"
+
+#include "worker/weights/loader.h"
+
+#include <stdlib.h>
+
+shoal_status declare_rank(const json_t *config, int rank, int ranks, weight_plan *plan,
+                          model **declared) {
+    model *opened;
+    TRY(model_open(config, &opened));
+    model_shard shard = {.rank = rank, .ranks = ranks, .max_rows = 1, .max_outputs = 1};
+    device_arena buffers = {0};
+    shoal_status status = model_declare(opened, shard, plan, &buffers);
+    arena_release(&buffers, NULL);
+    if (status == SHOAL_OK)
+        status = weights_check(plan);
+    if (status == SHOAL_OK)
+        *declared = opened;
+    else
+        model_close(opened);
+    return status;
+}
+
+int run_tool(settings_user user, const char *usage, int argc, char **argv,
+             shoal_status (*run)(const settings *options)) {
+    settings options;
+    shoal_status status = settings_parse(user, argc, argv, &options);
+    if (status == SHOAL_OK && options.help) {
+        settings_write_help(stdout, user, usage);
+    } else if (status == SHOAL_OK) {
+        log_start(argv[0], settings_log_level(&options));
+        status = run(&options);
+    }
+    if (status == SHOAL_OK)
+        return EXIT_SUCCESS;
+    fflush(stdout);
+    log_error("%s", status_message());
+    return EXIT_FAILURE;
+}

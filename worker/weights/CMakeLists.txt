@@ -1,0 +1,1 @@
+shoal_folder(worker_weights USES kernels PkgConfig::xxhash)

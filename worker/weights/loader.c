@@ -1,0 +1,188 @@
+// Places a plan's weights. Their memory is cut into windows, and reader i takes windows i,
+// i + READERS and so on. For a GPU it reads each into a pinned buffer of its own, which the loading
+// thread uploads while the others go on reading; for the CPU it reads into place.
+#include "worker/weights/loader.h"
+
+#include "common/clock.h"
+#include "kernels/operations.h"
+#include "worker/weights/parts.h"
+
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum {
+    READERS = 12,
+    WINDOW_BYTES = 16 << 20,
+    REPORT_SECONDS = 3,
+    STALL_SECONDS = 600,
+    FILL_BATCH_BYTES = 1 << 28, // between looks at the clock
+};
+
+typedef struct progress_meter {
+    load_observer *observer;
+    void *context;
+    size_t total_bytes;
+    double started, reported;
+} progress_meter;
+
+static void report(progress_meter *meter, size_t done_bytes) {
+    double now = clock_seconds();
+    bool finished = done_bytes == meter->total_bytes;
+    if (!meter->observer || (!finished && now - meter->reported < REPORT_SECONDS))
+        return;
+    meter->reported = now;
+    load_progress progress = {.done_bytes = done_bytes, .total_bytes = meter->total_bytes};
+    double seconds = MAX(now - meter->started, 1e-6);
+    double rate = progress.bytes_per_second = (double)done_bytes / seconds;
+    progress.seconds_left = (double)(meter->total_bytes - done_bytes) / MAX(rate, 1);
+    double unit = meter->total_bytes < 1000000000 ? 1e6 : 1e9, total = meter->total_bytes / unit;
+    const char *unit_name = unit == 1e6 ? "MB" : "GB";
+    if (finished)
+        snprintf(progress.text, sizeof progress.text, "%.1f %s in %.1f s, %.2f GB/s", total,
+                 unit_name, seconds, rate / 1e9);
+    else
+        snprintf(progress.text, sizeof progress.text, "%.1f of %.1f %s, %.2f GB/s, %.0f s left",
+                 done_bytes / unit, total, unit_name, rate / 1e9, progress.seconds_left);
+    meter->observer(meter->context, &progress);
+}
+
+static shoal_status fill_parts(const weight_plan *plan, progress_meter *meter) {
+    size_t finished_bytes = 0;
+    for (size_t i = 0; i < plan->parts.count; i++) {
+        const weight_part *part = &plan->parts.items[i];
+        if (part->offset - finished_bytes >= FILL_BATCH_BYTES) {
+            TRY(device_finish(plan->dev, STALL_SECONDS));
+            report(meter, finished_bytes = part->offset);
+        }
+        fill_random_args args = {plan->tensors.items[part->tensor].pattern, part->block,
+                                 (char *)plan->memory.base + part->offset};
+        args.pattern.kind = part->placed;
+        op_fill_random(plan->dev, &args);
+    }
+    return device_finish(plan->dev, STALL_SECONDS);
+}
+
+typedef struct reader {
+    const weight_plan *plan;
+    pthread_t thread;
+    size_t first_offset;
+    char *staging;            // or NULL
+    sem_t may_read, has_read; // the reader and the loading thread take turns
+    atomic_bool stopping;
+    shoal_status status;
+    char message[STATUS_MESSAGE_BYTES];
+} reader;
+
+static size_t window_bytes(const weight_plan *plan, size_t offset) {
+    return MIN(plan->memory.bytes - offset, (size_t)WINDOW_BYTES);
+}
+
+static void *read_windows(void *argument) {
+    reader *self = argument;
+    const weight_plan *plan = self->plan;
+    for (size_t offset = self->first_offset; offset < plan->memory.bytes;
+         offset += (size_t)READERS * WINDOW_BYTES) {
+        while (sem_wait(&self->may_read) != 0) // interrupted
+            continue;
+        if (self->stopping)
+            break;
+        char *to = self->staging ? self->staging : (char *)plan->memory.base + offset;
+        self->status = parts_read(plan, offset, window_bytes(plan, offset), to);
+        snprintf(self->message, sizeof self->message, "%s", status_message());
+        sem_post(&self->has_read);
+    }
+    return NULL;
+}
+
+static shoal_status start_reader(const weight_plan *plan, size_t first_offset, reader *self) {
+    void *staging = NULL;
+    if (plan->dev->kind != DEVICE_CPU)
+        TRY(device_allocate_host(plan->dev, window_bytes(plan, first_offset), &staging));
+    *self = (reader){.plan = plan, .first_offset = first_offset, .staging = staging};
+    sem_init(&self->may_read, 0, 1);
+    sem_init(&self->has_read, 0, 0);
+    int error = pthread_create(&self->thread, NULL, read_windows, self);
+    if (error) {
+        device_release_host(plan->dev, staging);
+        return FAIL(SHOAL_RESOURCE_EXHAUSTED, "cannot start a thread to read weights: %s",
+                    strerror(error));
+    }
+    return SHOAL_OK;
+}
+
+static struct timespec from_now(int seconds) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += seconds;
+    return deadline;
+}
+
+// False if the reader is stuck in the file system; it is then left with all that it uses.
+static bool stop_reader(reader *self) {
+    self->stopping = true;
+    sem_post(&self->may_read);
+    struct timespec deadline = from_now(REPORT_SECONDS);
+    if (pthread_timedjoin_np(self->thread, NULL, &deadline) != 0)
+        return false;
+    device_release_host(self->plan->dev, self->staging);
+    sem_destroy(&self->may_read);
+    sem_destroy(&self->has_read);
+    return true;
+}
+
+static shoal_status await_window(reader *self, size_t offset, progress_meter *meter) {
+    for (double start = clock_seconds(); clock_seconds() - start < STALL_SECONDS;) {
+        struct timespec deadline = from_now(1);
+        if (sem_timedwait(&self->has_read, &deadline) == 0)
+            return self->status == SHOAL_OK ? SHOAL_OK : FAIL(self->status, "%s", self->message);
+        report(meter, offset);
+    }
+    return FAIL(SHOAL_DEADLINE_EXCEEDED, "reading %s has made no progress for %d s",
+                self->plan->source->folder, STALL_SECONDS);
+}
+
+static shoal_status collect_windows(const weight_plan *plan, reader *readers,
+                                    progress_meter *meter) {
+    for (size_t offset = 0; offset < plan->memory.bytes; offset += WINDOW_BYTES) {
+        reader *next = &readers[offset / WINDOW_BYTES % READERS];
+        report(meter, offset);
+        TRY(await_window(next, offset, meter));
+        if (next->staging) {
+            device_copy(plan->dev, (char *)plan->memory.base + offset, next->staging,
+                        window_bytes(plan, offset));
+            TRY(device_finish(plan->dev, STALL_SECONDS));
+        }
+        sem_post(&next->may_read);
+    }
+    return SHOAL_OK;
+}
+
+static shoal_status read_parts(weight_plan *plan, progress_meter *meter) {
+    reader *readers = NEW(reader, READERS);
+    size_t wanted = MIN(CEIL_DIV(plan->memory.bytes, WINDOW_BYTES), READERS), started = 0;
+    shoal_status status = SHOAL_OK;
+    while (started < wanted &&
+           (status = start_reader(plan, started * WINDOW_BYTES, &readers[started])) == SHOAL_OK)
+        started++;
+    if (status == SHOAL_OK)
+        status = collect_windows(plan, readers, meter);
+    for (size_t i = 0; i < started; i++)
+        plan->abandoned |= !stop_reader(&readers[i]);
+    if (!plan->abandoned)
+        free(readers);
+    return status;
+}
+
+shoal_status weights_load(weight_plan *plan, device *dev, load_observer *observer, void *context) {
+    TRY(weights_check(plan));
+    TRY(arena_commit(&plan->memory, dev));
+    plan->dev = dev;
+    progress_meter meter = {observer, context, plan->memory.bytes, clock_seconds(),
+                            clock_seconds()};
+    TRY(plan->source ? read_parts(plan, &meter) : fill_parts(plan, &meter));
+    report(&meter, meter.total_bytes);
+    return SHOAL_OK;
+}

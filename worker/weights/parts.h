@@ -1,0 +1,60 @@
+// Inside a plan, for the loader and the tools: what the model declared, in terms of stored tensors.
+#pragma once
+
+#include "kernels/device.h"
+#include "kernels/fill.h"
+#include "worker/weights/checkpoint.h"
+#include "worker/weights/plan.h"
+
+// A tensor of the checkpoint, seen as [rows][pattern.whole_cols] cells; a vector is one row.
+typedef struct planned_tensor {
+    char *name;
+    stored_type type; // of the release; see `stored` for that of the checkpoint at hand
+    stored_shape shape;
+    int rows;
+    fill_pattern pattern;        // makes cells of `type`, but for indices, which are stored as I64
+    const stored_tensor *stored; // NULL for random weights
+} planned_tensor;
+
+// This rank's slice of a tensor.
+typedef struct weight_part {
+    size_t tensor; // position in the plan's tensors
+    cell_block block;
+    fill_kind placed; // what the cells are on the device
+    size_t offset;    // in the plan's memory
+} weight_part;
+
+struct weight_plan {
+    const checkpoint *source; // NULL for random weights
+    checkpoint *owned_source;
+    uint64_t seed;
+    ARRAY(planned_tensor) tensors;
+    ARRAY(weight_part) parts; // by offset
+    name_table *tensor_positions, *part_positions;
+    ARRAY(char *) ignored_prefixes;
+    // The first fault that a declaration found, for weights_check.
+    shoal_status failure;
+    char failure_message[STATUS_MESSAGE_BYTES];
+    device_arena memory;
+    device *dev;    // once loaded
+    bool abandoned; // a reader is stuck in the file system, and may yet touch the plan
+};
+
+// An empty plan over a checkpoint that outlives it.
+weight_plan *weights_over(const checkpoint *source);
+
+static inline size_t part_cells(const weight_part *part) {
+    return (size_t)part->block.rows * (size_t)part->block.cols;
+}
+
+static inline size_t part_bytes(const weight_part *part) {
+    return part_cells(part) * fill_cell_bytes(part->placed);
+}
+
+static inline size_t planned_cells(const planned_tensor *planned) {
+    return (size_t)planned->rows * (size_t)planned->pattern.whole_cols;
+}
+
+// Reads the plan's memory from `offset` on, as the checkpoint gives it, into `to`. Both `offset`
+// and `bytes` are multiples of DEVICE_ALIGNMENT. Any number of threads may read at once.
+shoal_status parts_read(const weight_plan *plan, size_t offset, size_t bytes, void *to);

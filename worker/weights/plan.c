@@ -1,0 +1,324 @@
+// Turns a model's declarations into parts, and holds them against the checkpoint's headers.
+#include "worker/weights/loader.h"
+#include "worker/weights/parts.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <xxhash.h>
+
+enum {
+    NAME_BYTES = 256,
+    MXFP4_CELL = 16, // weights
+};
+
+#define MOST_ELEMENTS (INT64_C(1) << 40)
+
+#define FORMAT_NAME(buffer, format)                                                                \
+    char buffer[NAME_BYTES];                                                                       \
+    va_list arguments;                                                                             \
+    va_start(arguments, format);                                                                   \
+    vsnprintf(buffer, sizeof buffer, format, arguments);                                           \
+    va_end(arguments)
+
+// How each kind of cell is stored, and how many of the declared rows and columns it stands for.
+static const struct cell_layout {
+    stored_type type;
+    int elements; // of that type
+    int rows, cols;
+} layouts[] = {
+    [FILL_F32] = {STORED_F32, 1, 1, 1},
+    [FILL_BF16] = {STORED_BF16, 1, 1, 1},
+    [FILL_FP8] = {STORED_F8_E4M3, 1, 1, 1},
+    [FILL_FP8_SCALES] = {STORED_F8_E8M0, 1, FP8_TILE, FP8_TILE},
+    [FILL_MXFP4] = {STORED_I8, MXFP4_CELL / 2, 1, MXFP4_CELL},
+    [FILL_MXFP4_SCALES] = {STORED_F8_E8M0, 1, 1, MXFP4_GROUP},
+    [FILL_INDICES] = {STORED_I64, 1, 1, 1},
+};
+
+// One stored tensor of a declaration. Its name is stem + suffix; the stem keys its random values.
+typedef struct declaration {
+    const char *stem, *suffix;
+    fill_kind kind;
+    tensor_spec spec;
+    int limit;
+} declaration;
+
+weight_plan *weights_over(const checkpoint *source) {
+    weight_plan *plan = NEW(weight_plan, 1);
+    plan->source = source;
+    return plan;
+}
+
+shoal_status weights_from_checkpoint(const char *folder, weight_plan **plan) {
+    checkpoint *source;
+    TRY(checkpoint_open(folder, &source));
+    *plan = weights_over(source);
+    (*plan)->owned_source = source;
+    return SHOAL_OK;
+}
+
+weight_plan *weights_from_seed(uint64_t seed) {
+    weight_plan *plan = weights_over(NULL);
+    plan->seed = seed;
+    return plan;
+}
+
+void weights_close(weight_plan *plan) {
+    if (!plan || plan->abandoned)
+        return;
+    arena_release(&plan->memory, plan->dev);
+    for (size_t i = 0; i < plan->tensors.count; i++)
+        free(plan->tensors.items[i].name);
+    for (size_t i = 0; i < plan->ignored_prefixes.count; i++)
+        free(plan->ignored_prefixes.items[i]);
+    free(plan->tensors.items);
+    free(plan->parts.items);
+    free(plan->ignored_prefixes.items);
+    name_table_free(plan->tensor_positions);
+    name_table_free(plan->part_positions);
+    checkpoint_close(plan->owned_source);
+    free(plan);
+}
+
+static void keep_failure(weight_plan *plan, shoal_status status) {
+    if (status == SHOAL_OK || plan->failure != SHOAL_OK)
+        return;
+    plan->failure = status;
+    snprintf(plan->failure_message, sizeof plan->failure_message, "%s", status_message());
+}
+
+static bool is_float(stored_type type) {
+    return type == STORED_F32 || type == STORED_BF16 || type == STORED_F16;
+}
+
+static shoal_status fail_missing(const checkpoint *source, const declaration *wanted) {
+    static const char *const packings[][2] = {
+        {".qweight", "GPTQ or AWQ"},
+        {".weight_packed", "compressed-tensors"},
+        {".weight_scale_inv", "repacked FP8 or FP4"},
+        {".weight_scale", "repacked FP8 or FP4"},
+    };
+    for (size_t i = 0; i < COUNT_OF(packings); i++) {
+        char name[2 * NAME_BYTES];
+        snprintf(name, sizeof name, "%s%s", wanted->stem, packings[i][0]);
+        if (checkpoint_find(source, name))
+            return FAIL(SHOAL_UNIMPLEMENTED,
+                        "%s has tensor %s: its quantisation (%s) is not supported; use the "
+                        "model's original release",
+                        source->folder, name, packings[i][1]);
+    }
+    return FAIL(SHOAL_NOT_FOUND, "%s lacks tensor %s%s, which its config.json calls for",
+                source->folder, wanted->stem, wanted->suffix);
+}
+
+static shoal_status find_stored(const checkpoint *source, const declaration *wanted,
+                                planned_tensor *planned) {
+    const stored_tensor *stored = checkpoint_find(source, planned->name);
+    if (!stored)
+        return fail_missing(source, wanted);
+    if (is_float(planned->type) ? !is_float(stored->type) : stored->type != planned->type)
+        return FAIL(SHOAL_UNIMPLEMENTED,
+                    "tensor %s in %s has dtype %s, where the model needs %s: this type or "
+                    "quantisation is not supported",
+                    stored->name, stored->file->path, stored->type_name,
+                    is_float(planned->type) ? "BF16, F16 or F32" : stored_type_name(planned->type));
+    if (!shape_equal(&stored->shape, &planned->shape))
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "tensor %s in %s has shape %s, where config.json calls for %s", stored->name,
+                    stored->file->path, shape_describe(&stored->shape).text,
+                    shape_describe(&planned->shape).text);
+    planned->stored = stored;
+    return SHOAL_OK;
+}
+
+static planned_tensor describe(const weight_plan *plan, const declaration *wanted) {
+    const struct cell_layout *cell = &layouts[wanted->kind];
+    const tensor_spec *spec = &wanted->spec;
+    int rows = spec->cols ? (int)CEIL_DIV((int64_t)spec->rows, cell->rows) : 1;
+    int cols = (spec->cols ? spec->cols : spec->rows) / cell->cols;
+    int64_t width = (int64_t)cols * cell->elements;
+    return (planned_tensor){
+        .type = cell->type,
+        .shape = !spec->cols   ? (stored_shape){1, {width}}
+                 : spec->stack ? (stored_shape){3, {spec->stack, rows / spec->stack, width}}
+                               : (stored_shape){2, {rows, width}},
+        .rows = rows,
+        .pattern = {.kind = wanted->kind,
+                    .key = XXH3_64bits_withSeed(wanted->stem, strlen(wanted->stem), plan->seed),
+                    .mean = spec->random.mean,
+                    .deviation = spec->random.deviation,
+                    .limit = wanted->limit,
+                    .whole_cols = cols},
+    };
+}
+
+// A tensor's first declaration settles its random values.
+static shoal_status add_tensor(weight_plan *plan, const declaration *wanted, const char *name,
+                               size_t *position) {
+    planned_tensor planned = describe(plan, wanted);
+    if (name_table_find(plan->tensor_positions, name, position)) {
+        const planned_tensor *first = &plan->tensors.items[*position];
+        if (first->type != planned.type || !shape_equal(&first->shape, &planned.shape))
+            return FAIL(SHOAL_INTERNAL, "tensor %s is declared in two ways", name);
+        return SHOAL_OK;
+    }
+    planned.name = memory_format("%s", name);
+    shoal_status status = plan->source ? find_stored(plan->source, wanted, &planned) : SHOAL_OK;
+    *position = plan->tensors.count;
+    name_table_add(&plan->tensor_positions, name, *position);
+    ARRAY_PUSH(&plan->tensors, planned);
+    return status;
+}
+
+static shoal_status cut_block(const declaration *wanted, const char *name, cell_block *block) {
+    const struct cell_layout *cell = &layouts[wanted->kind];
+    const tensor_spec *spec = &wanted->spec;
+    bool vector = spec->cols == 0;
+    int rows = vector ? 1 : spec->rows, cols = vector ? spec->rows : spec->cols;
+    if (rows < 1 || cols < 1 || (int64_t)rows * cols > MOST_ELEMENTS || cols % cell->cols ||
+        (spec->stack && rows % spec->stack) ||
+        (wanted->kind == FILL_INDICES && cols > wanted->limit))
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "config.json gives tensor %s a size that its format cannot have: %d by %d",
+                    name, rows, cols);
+    *block = (cell_block){0, (int)CEIL_DIV((int64_t)rows, cell->rows), 0, cols / cell->cols};
+    slice cut = spec->slice;
+    if (cut.axis == SLICE_WHOLE)
+        return SHOAL_OK;
+    bool across = vector || cut.axis == SLICE_COLUMNS;
+    int size = across ? cols : rows, unit = across ? cell->cols : cell->rows;
+    int64_t end = (int64_t)cut.first + cut.count;
+    if (cut.count && (cut.first < 0 || cut.count < 0 || end > size || cut.first % unit ||
+                      (end % unit && end != size)))
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "this layout cannot split tensor %s: %d of its %d %s from %d on are not whole "
+                    "blocks of %d",
+                    name, cut.count, size, across ? "columns" : "rows", cut.first, unit);
+    *(across ? &block->first_col : &block->first_row) = cut.first / unit;
+    *(across ? &block->cols : &block->rows) = (int)CEIL_DIV((int64_t)cut.count, unit);
+    return SHOAL_OK;
+}
+
+// Has the pointer at `target` set to the part's memory at load.
+static void add_part(weight_plan *plan, weight_part part, void *target) {
+    char key[128];
+    snprintf(key, sizeof key, "%zu %d %d %d %d %d", part.tensor, (int)part.placed,
+             part.block.first_row, part.block.rows, part.block.first_col, part.block.cols);
+    size_t twin;
+    if (name_table_find(plan->part_positions, key, &twin)) {
+        ARRAY_PUSH(&plan->memory.entries, (arena_entry){target, plan->parts.items[twin].offset});
+        return;
+    }
+    part.offset = plan->memory.bytes;
+    arena_add(&plan->memory, target, part_bytes(&part));
+    name_table_add(&plan->part_positions, key, plan->parts.count);
+    ARRAY_PUSH(&plan->parts, part);
+}
+
+// Gives what the cells will be on the device. With `as_float`, that is float32.
+static fill_kind declare(weight_plan *plan, declaration wanted, bool as_float, void *target) {
+    char name[2 * NAME_BYTES];
+    snprintf(name, sizeof name, "%s%s", wanted.stem, wanted.suffix);
+    weight_part part = {.placed = wanted.kind};
+    shoal_status status = cut_block(&wanted, name, &part.block);
+    if (status == SHOAL_OK)
+        status = add_tensor(plan, &wanted, name, &part.tensor);
+    keep_failure(plan, status);
+    if (status != SHOAL_OK)
+        return part.placed;
+    const stored_tensor *stored = plan->tensors.items[part.tensor].stored;
+    stored_type type = stored ? stored->type : layouts[wanted.kind].type;
+    if (is_float(type))
+        part.placed = type != STORED_BF16 ? FILL_F32 : as_float ? FILL_WIDENED_BF16 : FILL_BF16;
+    if (part_cells(&part))
+        add_part(plan, part, target);
+    return part.placed;
+}
+
+void weights_matrix(weight_plan *plan, matrix *target, matrix_format format, tensor_spec spec,
+                    const char *name, ...) {
+    static const fill_kind kinds[] = {[MATRIX_F32] = FILL_F32,
+                                      [MATRIX_BF16] = FILL_BF16,
+                                      [MATRIX_FP8] = FILL_FP8,
+                                      [MATRIX_MXFP4] = FILL_MXFP4};
+    FORMAT_NAME(stem, name);
+    *target = (matrix){
+        .format = format,
+        .rows = spec.slice.axis == SLICE_ROWS ? spec.slice.count : spec.rows,
+        .cols = spec.slice.axis == SLICE_COLUMNS ? spec.slice.count : spec.cols,
+    };
+    declaration wanted = {stem, ".weight", kinds[format], spec, 0};
+    if (declare(plan, wanted, format == MATRIX_F32, &target->data) == FILL_F32)
+        target->format = MATRIX_F32;
+    if (format_has_scales(format)) {
+        wanted.suffix = ".scale";
+        wanted.kind = format == MATRIX_FP8 ? FILL_FP8_SCALES : FILL_MXFP4_SCALES;
+        declare(plan, wanted, false, &target->scales);
+    }
+}
+
+void weights_floats(weight_plan *plan, float **target, element_type stored, tensor_spec spec,
+                    const char *name, ...) {
+    FORMAT_NAME(stem, name);
+    *target = NULL;
+    fill_kind kind = stored == ELEMENT_F32 ? FILL_F32 : FILL_BF16;
+    declare(plan, (declaration){stem, "", kind, spec, 0}, true, target);
+}
+
+void weights_indices(weight_plan *plan, int32_t **target, int limit, tensor_spec spec,
+                     const char *name, ...) {
+    FORMAT_NAME(stem, name);
+    *target = NULL;
+    declare(plan, (declaration){stem, "", FILL_INDICES, spec, limit}, false, target);
+}
+
+void weights_ignore(weight_plan *plan, const char *prefix) {
+    ARRAY_PUSH(&plan->ignored_prefixes, memory_format("%s", prefix));
+}
+
+bool weights_present(const weight_plan *plan, const char *name, ...) {
+    FORMAT_NAME(whole_name, name);
+    return plan->source && checkpoint_find(plan->source, whole_name);
+}
+
+static bool is_expected(const weight_plan *plan, const char *name) {
+    size_t position;
+    if (name_table_find(plan->tensor_positions, name, &position))
+        return true;
+    for (size_t i = 0; i < plan->ignored_prefixes.count; i++) {
+        const char *prefix = plan->ignored_prefixes.items[i];
+        if (strncmp(name, prefix, strlen(prefix)) == 0)
+            return true;
+    }
+    return false;
+}
+
+shoal_status weights_check(const weight_plan *plan) {
+    if (plan->failure != SHOAL_OK)
+        return FAIL(plan->failure, "%s", plan->failure_message);
+    const stored_tensor *first = NULL;
+    size_t unused = 0;
+    for (size_t i = 0; plan->source && i < plan->source->tensors.count; i++) {
+        const stored_tensor *stored = plan->source->tensors.items[i];
+        if (!is_expected(plan, stored->name) && unused++ == 0)
+            first = stored;
+    }
+    if (first)
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "%s has tensor %s, which the model of its config.json does not use (%zu such "
+                    "in all)",
+                    first->file->path, first->name, unused);
+    return SHOAL_OK;
+}
+
+size_t weights_bytes(const weight_plan *plan) {
+    return plan->memory.bytes;
+}
+
+uint64_t weights_fingerprint(const weight_plan *plan) {
+    uint64_t hash = plan->seed;
+    for (size_t i = 0; plan->source && i < plan->source->files.count; i++)
+        hash = XXH3_64bits_withSeed(&plan->source->files.items[i]->header_hash, sizeof hash, hash);
+    return hash;
+}

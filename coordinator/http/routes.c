@@ -47,7 +47,7 @@ static shoal_status read_text_to_tokenize(fields body, prompt_source *source) {
 }
 
 static shoal_status tokenize(route_call *call) {
-    prompt_source source;
+    prompt_source source = {0};
     TRY(check_model(call));
     TRY(field_get(call->body, "messages") ? completion_read_messages(call->body, &source)
                                           : read_text_to_tokenize(call->body, &source));

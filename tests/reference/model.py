@@ -47,7 +47,7 @@ def dequantise(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 
 def load(folder: Path, device: str) -> Any:
     """The weights are dequantised here; matching their names and shapes is left to transformers."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for shard in sorted(folder.glob("*.safetensors")):
         with safe_open(shard, "pt") as stored:
             tensors |= {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118

@@ -25,12 +25,13 @@ static shoal_status read_access(const char *run_path, run_dir_access *access) {
 static shoal_status connect_watched(connection *link, void *zmq_context) {
     char address[32];
     snprintf(address, sizeof address, "inproc://monitor-%u", link->serial++);
-    TRY(wire_connect(zmq_context, &link->access, &link->socket));
+    link->socket = zmq_socket(zmq_context, ZMQ_DEALER);
     link->monitor = zmq_socket(zmq_context, ZMQ_PAIR);
-    if (!link->monitor || zmq_socket_monitor(link->socket, address, BREAKING_EVENTS) != 0 ||
+    if (!link->socket || !link->monitor ||
+        zmq_socket_monitor(link->socket, address, BREAKING_EVENTS) != 0 ||
         zmq_connect(link->monitor, address) != 0)
         return FAIL(SHOAL_INTERNAL, "cannot make a ZeroMQ socket: %s", zmq_strerror(errno));
-    return SHOAL_OK;
+    return wire_connect_socket(link->socket, &link->access);
 }
 
 shoal_status connection_open(connection *link, void *zmq_context, const char *run_path) {

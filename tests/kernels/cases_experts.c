@@ -1,0 +1,190 @@
+#include "cases.h"
+
+enum {
+    QUANTISE = 1,
+    F32_INPUT = 2,
+    NO_LIMIT = 4,
+    ROUGH = 8,       // picks of -1, repeated picks, and padding rows of NaN
+    ONE_EXPERT = 16, // every pick is the same
+    LONGEST_LIST = 16,
+};
+
+typedef struct network_shape {
+    matrix_format format;
+    int hidden;
+} network_shape;
+
+typedef struct experts_shape {
+    const char *name;
+    int width, options;
+    int experts, present, picks; // the first `present` of a shuffled order are here
+    network_shape routed, shared;
+    int checked[LONGEST_LIST], timed[LONGEST_LIST]; // row counts
+    int rows;
+} experts_shape;
+
+static expert random_expert(trial *t, network_shape network, int width) {
+    expert made;
+    made.gate = random_matrix(t, network.format, network.hidden, width);
+    made.up = random_matrix(t, network.format, network.hidden, width);
+    made.down = random_matrix(t, network.format, width, network.hidden);
+    return made;
+}
+
+static void add_cost(trial *t, const expert *used, int rows) {
+    const matrix *gate = &used->gate;
+    if (rows)
+        trial_cost(t, 3.0 * (double)(matrix_data_bytes(gate) + matrix_scale_bytes(gate)),
+                   6.0 * rows * gate->rows * gate->cols);
+}
+
+// Spreads the experts that are here over all ids; the factor is prime to every count used.
+static int expert_id(const experts_shape *shape, int place) {
+    return (place * 37 + 1) % shape->experts;
+}
+
+static bool is_padding(const experts_shape *shape, int row) {
+    return shape->options & ROUGH && row % 7 == 2;
+}
+
+static void draw_picks(trial *t, const experts_shape *shape, int row, int32_t *picks) {
+    for (int i = 0; i < shape->picks; i++) {
+        for (bool repeated = true; repeated;) {
+            picks[i] = random_below(t, shape->experts);
+            repeated = false;
+            for (int earlier = 0; earlier < i; earlier++)
+                repeated |= picks[earlier] == picks[i];
+        }
+    }
+    for (int i = 0; i < shape->picks; i++) {
+        int twist = shape->options & ROUGH ? random_below(t, 8) : -1;
+        if (shape->options & ONE_EXPERT)
+            picks[i] = expert_id(shape, 0);
+        else if (is_padding(shape, row) || (twist == 0 && i > 0))
+            picks[i] = -1;
+        else if (twist == 1)
+            picks[i] = picks[0];
+    }
+}
+
+static void add_routing(trial *t, const experts_shape *shape, experts_args *args) {
+    size_t total = (size_t)shape->rows * shape->picks;
+    args->picks = blank_buffer(t, total * sizeof(int32_t));
+    args->weights = random_floats(t, total, 0.5f, 0.2f);
+    args->table = blank_buffer(t, shape->experts * sizeof(expert));
+    int32_t *picks = image_of(t, args->picks);
+    for (int row = 0; row < shape->rows; row++)
+        draw_picks(t, shape, row, picks + row * shape->picks);
+
+    expert *table = memset(image_of(t, args->table), 0, shape->experts * sizeof(expert));
+    for (int place = 0; place < shape->present; place++) {
+        int id = expert_id(shape, place), rows = 0;
+        for (size_t i = 0; i < total; i++)
+            rows += picks[i] == id;
+        // One that is not picked gets wild pointers, so that reading it faults.
+        if (rows)
+            table[id] = random_expert(t, shape->routed, shape->width);
+        else
+            memset(&table[id], 0xff, sizeof(expert));
+        add_cost(t, &table[id], rows);
+    }
+}
+
+// A last-bit difference before `down` can flip a rounding: A8's own error is 2.6e-2, and BF16's
+// 1.7e-3. The wide kernel also rounds each routed result to BF16, as the reference does.
+static double tolerance(const experts_shape *shape) {
+    if (shape->options & F32_INPUT)
+        return shape->options & QUANTISE ? 2e-3 : 5e-6;
+    return shape->options & QUANTISE ? 1e-2 : 3e-3;
+}
+
+static void build_experts(trial *t, const void *given) {
+    const experts_shape *shape = given;
+    int rows = shape->rows;
+    element_type type = shape->options & F32_INPUT ? ELEMENT_F32 : ELEMENT_BF16;
+    experts_args args = {.count = rows,
+                         .input = random_tensor(t, type, rows, shape->width, 2),
+                         .quantise = shape->options & QUANTISE,
+                         .limit = shape->options & NO_LIMIT ? INFINITY : 2,
+                         .pick_count = shape->picks,
+                         .expert_count = shape->experts,
+                         .routed_format = shape->routed.format,
+                         .routed_hidden = shape->routed.hidden};
+    args.output = blank_tensor(t, ELEMENT_F32, rows, shape->width);
+    if (shape->picks)
+        add_routing(t, shape, &args);
+    if (shape->shared.hidden) {
+        args.shared = random_expert(t, shape->shared, shape->width);
+        add_cost(t, &args.shared, rows);
+    }
+    int32_t *positions = trial_memory(t, rows * sizeof *positions);
+    for (int row = 0; row < rows; row++)
+        positions[row] = is_padding(shape, row) ? -1 : row;
+    poison_padding(t, args.input, rows, positions);
+    STEP(t, experts, &args);
+    expect_live_rows(t, "output", args.output, rows, positions, tolerance(shape));
+    trial_cost(t, (double)(element_bytes(type) + sizeof(float)) * rows * shape->width, 0);
+}
+
+// With 8 experts and 3 picks, these reach every kernel and size of tile.
+#define ALL_ROWS                                                                                   \
+    { 1, 2, 3, 4, 8, 9, 23, 64, 150, 900 }
+#define SOME_ROWS                                                                                  \
+    { 1, 3, 8, 13, 70, 300 }
+#define NONE                                                                                       \
+    { MATRIX_F32, 0 }
+#define F32(hidden)                                                                                \
+    { MATRIX_F32, hidden }
+#define BF16(hidden)                                                                               \
+    { MATRIX_BF16, hidden }
+#define FP8(hidden)                                                                                \
+    { MATRIX_FP8, hidden }
+#define MXFP4(hidden)                                                                              \
+    { MATRIX_MXFP4, hidden }
+
+KERNEL_CASES(experts) {
+    static const experts_shape kinds[] = {
+        {"v4", 4096, QUANTISE | ROUGH, 8, 6, 6, MXFP4(2048), FP8(2048), {1, 4, 8, 11, 130}, {0}, 0},
+        {"v4_all_here", 4096, QUANTISE, 256, 256, 6, MXFP4(2048), FP8(2048), {2}, {1, 8}, 0},
+        {"v4_quarter", 4096, QUANTISE, 256, 64, 6, MXFP4(2048), FP8(512), {16}, {16, 64, 1024}, 0},
+        // 192 and 512 rows for each expert.
+        {"v4_48_experts", 4096, QUANTISE, 48, 48, 6, MXFP4(2048), NONE, {0}, {1536, 4096}, 0},
+        {"v4_exact", 4096, F32_INPUT, 8, 8, 6, MXFP4(2048), FP8(2048), {3}, {1, 2300}, 0},
+        {"qwen", 2048, NO_LIMIT, 128, 32, 8, BF16(768), NONE, {1, 8, 40, 300}, {16, 64, 4096}, 0},
+        {"qwen_all_here", 2048, NO_LIMIT, 128, 128, 8, BF16(768), NONE, {1}, {1, 8}, 0},
+        {"smol_dense", 576, NO_LIMIT, 0, 0, 0, NONE, BF16(1536), ALL_ROWS, {1, 64}, 0},
+
+        {"mxfp4_a8", 512, QUANTISE | ROUGH, 8, 7, 3, MXFP4(256), FP8(384), ALL_ROWS, {0}, 0},
+        {"mxfp4", 256, ROUGH, 8, 7, 3, MXFP4(512), FP8(128), ALL_ROWS, {0}, 0},
+        {"fp8_a8", 384, QUANTISE | ROUGH, 8, 7, 3, FP8(128), BF16(192), ALL_ROWS, {0}, 0},
+        {"bf16", 192, ROUGH, 8, 7, 3, BF16(320), NONE, ALL_ROWS, {0}, 0},
+        {"dense_a8", 256, QUANTISE | ROUGH, 0, 0, 0, NONE, MXFP4(512), SOME_ROWS, {0}, 0},
+        {"one_expert", 256, QUANTISE | ONE_EXPERT, 64, 5, 4, MXFP4(256), NONE, SOME_ROWS, {0}, 0},
+        {"none_here", 128, ROUGH, 8, 0, 2, BF16(64), NONE, SOME_ROWS, {0}, 0},
+        {"nothing", 128, 0, 0, 0, 0, NONE, NONE, {1, 20}, {0}, 0},
+        {"most_experts",
+         64,
+         ROUGH,
+         MAX_EXPERTS,
+         1000,
+         MAX_PICKS,
+         BF16(64),
+         BF16(64),
+         {1, 8, 100, 8192},
+         {0},
+         0},
+
+        {"plain_f32", 72, F32_INPUT | ROUGH, 8, 7, 3, F32(40), F32(88), SOME_ROWS, {0}, 0},
+        {"plain_scaled", 128, F32_INPUT | ROUGH, 8, 7, 3, MXFP4(128), FP8(256), SOME_ROWS, {0}, 0},
+        {"plain_a8", 128, F32_INPUT | QUANTISE, 8, 8, 2, MXFP4(128), FP8(128), SOME_ROWS, {0}, 0},
+        {"plain_dense", 576, F32_INPUT | NO_LIMIT, 0, 0, 0, NONE, BF16(1536), {1, 70}, {0}, 0},
+        {"plain_untuned", 128, QUANTISE | ROUGH, 8, 7, 3, MXFP4(128), BF16(24), SOME_ROWS, {0}, 0},
+    };
+    for (size_t k = 0; k < COUNT_OF(kinds); k++) {
+        experts_shape shape = kinds[k];
+        for (const int *rows = shape.checked; (shape.rows = *rows); rows++)
+            ADD_CASE(build_experts, CHECKED, &shape, "experts/%s/%d", shape.name, *rows);
+        for (const int *rows = shape.timed; (shape.rows = *rows); rows++)
+            ADD_CASE(build_experts, TIMED, &shape, "experts/%s/%d", shape.name, *rows);
+    }
+}

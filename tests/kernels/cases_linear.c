@@ -1,0 +1,184 @@
+#include "cases.h"
+
+enum {
+    NORM = 1,
+    QUANTISE = 2,
+    F32_INPUT = 4,
+    SPARE_COLUMNS = 8, // outputs are wider than their products
+    ROUGH = 16,        // inputs and scales of very different sizes, zeros and a NaN row
+    LONGEST_LIST = 16,
+};
+
+typedef struct product_shape {
+    matrix_format format;
+    int rows;
+    element_type output;
+} product_shape;
+
+typedef struct linear_shape {
+    const char *name;
+    int cols, groups, options;
+    int product_count;
+    product_shape products[LINEAR_MAX_PRODUCTS];
+    int checked[LONGEST_LIST], timed[LONGEST_LIST]; // row counts
+    int rows;
+} linear_shape;
+
+// Neighbouring groups differ enough that a scale from the wrong one shows.
+static void roughen_input(trial *t, tensor input, int rows) {
+    tensor image = {image_of(t, input.data), input.type, input.width};
+    for (int row = 0; row < rows; row++) {
+        for (int first = 0; first < input.width; first += A8_GROUP) {
+            int level = random_below(t, 8);
+            float factor = level == 0 && first > 0 ? 0 : ldexpf(1.1f, level - 4);
+            for (int i = first; i < MIN(first + A8_GROUP, input.width); i++)
+                tensor_store(image, row, i, factor * tensor_load(image, row, i));
+        }
+    }
+}
+
+static void roughen_scales(trial *t, const matrix *weight) {
+    size_t count = matrix_scale_bytes(weight);
+    uint8_t *scales = count ? image_of(t, weight->scales) : NULL;
+    for (size_t i = 1; i < count; i++) {
+        int kind = random_below(t, 16);
+        scales[i] = kind == 0 ? 0 : (uint8_t)(scales[i] - random_below(t, kind < 4 ? 24 : 4));
+    }
+}
+
+// Where two results differ by e before a rounding of relative step s, they differ by about
+// sqrt(e s) after it.
+static double tolerance(const linear_shape *shape, const product_shape *made) {
+    bool a8 = shape->options & QUANTISE && format_has_scales(made->format);
+    bool f32 = shape->options & F32_INPUT;
+    if (made->output == ELEMENT_BF16 || (shape->options & NORM && (a8 || !f32)))
+        return 2e-3;
+    // Tensor cores add E4M3 products with about 14 bits, and truncate their float32 sums.
+    return f32 ? 3e-6 : a8 ? 5e-4 : 3e-5;
+}
+
+static void build_linear(trial *t, const void *given) {
+    static const char *const names[LINEAR_MAX_PRODUCTS] = {"y0", "y1", "y2", "y3",
+                                                           "y4", "y5", "y6", "y7"};
+    const linear_shape *shape = given;
+    int rows = shape->rows, width = shape->cols * MAX(shape->groups, 1);
+    element_type type = shape->options & F32_INPUT ? ELEMENT_F32 : ELEMENT_BF16;
+    linear_args args = {.count = rows,
+                        .input = random_tensor(t, type, rows, width, 1.5f),
+                        .norm_epsilon = 1e-2f,
+                        .quantise = shape->options & QUANTISE,
+                        .groups = shape->groups,
+                        .product_count = shape->product_count};
+    if (shape->options & NORM)
+        args.norm_gain = random_floats(t, width, 1, 0.3f);
+    int32_t *positions = trial_memory(t, rows * sizeof *positions);
+    if (shape->options & ROUGH) {
+        roughen_input(t, args.input, rows);
+        if (rows >= 3)
+            positions[rows / 2] = -1;
+        poison_padding(t, args.input, rows, positions);
+    }
+    trial_cost(t, (double)rows * width * (double)element_bytes(type), 0);
+
+    for (int i = 0; i < shape->product_count; i++) {
+        const product_shape *wanted = &shape->products[i];
+        product *made = &args.products[i];
+        int spare = shape->options & SPARE_COLUMNS ? 1 + i : 0;
+        made->weight = random_matrix(t, wanted->format, wanted->rows, shape->cols);
+        made->output = blank_tensor(t, wanted->output, rows, wanted->rows + spare);
+        if (shape->options & ROUGH)
+            roughen_scales(t, &made->weight);
+        if (wanted->rows)
+            expect_live_rows(t, names[i], made->output, rows, positions, tolerance(shape, wanted));
+        else
+            expect_same_bytes(t, names[i], made->output.data,
+                              element_bytes(wanted->output) * rows * spare);
+        trial_cost(t,
+                   (double)(matrix_data_bytes(&made->weight) + matrix_scale_bytes(&made->weight) +
+                            element_bytes(wanted->output) * rows * wanted->rows),
+                   2.0 * rows * wanted->rows * shape->cols);
+    }
+    STEP(t, linear, &args);
+}
+
+// Both sides of every switch between kernels and between sizes of tile.
+#define ALL_ROWS                                                                                   \
+    { 1, 2, 3, 4, 8, 9, 16, 17, 64, 65, 131, 300 }
+#define SOME_ROWS                                                                                  \
+    { 1, 3, 8, 13, 50, 270 }
+#define TIMED_ROWS                                                                                 \
+    { 1, 8, 16, 64, 4096 }
+#define UNTIMED                                                                                    \
+    { 0 }
+#define F32(rows, output)                                                                          \
+    { MATRIX_F32, rows, ELEMENT_##output }
+#define BF16(rows, output)                                                                         \
+    { MATRIX_BF16, rows, ELEMENT_##output }
+#define FP8(rows, output)                                                                          \
+    { MATRIX_FP8, rows, ELEMENT_##output }
+#define MXFP4(rows, output)                                                                        \
+    { MATRIX_MXFP4, rows, ELEMENT_##output }
+#define LINEAR(name, cols, groups, options, checked, timed, ...)                                   \
+    {                                                                                              \
+        name, cols, groups, options, COUNT_OF(((product_shape[]){__VA_ARGS__})), {__VA_ARGS__},    \
+            checked, timed, 0                                                                      \
+    }
+#define ROWS(...)                                                                                  \
+    { __VA_ARGS__ }
+
+KERNEL_CASES(linear) {
+    const linear_shape kinds[] = {
+        LINEAR("v4_inputs", 4096, 1, QUANTISE, ROWS(1, 2, 3, 4, 8, 16, 64, 200, 520), TIMED_ROWS,
+               FP8(1024, BF16), FP8(512, BF16), BF16(1024, F32), BF16(1024, F32), BF16(256, F32),
+               BF16(256, F32), BF16(64, F32)),
+        LINEAR("v4_queries", 1024, 1, NORM | QUANTISE, SOME_ROWS, TIMED_ROWS, FP8(32768, BF16),
+               FP8(8192, BF16)),
+        LINEAR("v4_groups", 4096, 8, 0, SOME_ROWS, TIMED_ROWS, FP8(8192, BF16)),
+        LINEAR("v4_output", 8192, 1, QUANTISE, SOME_ROWS, ROWS(1, 8, 16, 64, 256, 4096),
+               FP8(4096, F32)),
+        LINEAR("v4_head_eighth", 4096, 1, 0, ROWS(1, 8, 20), ROWS(1, 8, 16, 64), BF16(16160, F32)),
+        LINEAR("v4_exact", 8192, 1, F32_INPUT, ROWS(1, 70), ROWS(1, 2300), FP8(4096, F32)),
+        LINEAR("qwen_qkv", 2048, 0, 0, SOME_ROWS, TIMED_ROWS, BF16(4096, BF16), BF16(512, BF16),
+               BF16(512, BF16)),
+        LINEAR("qwen_output", 4096, 0, 0, SOME_ROWS, UNTIMED, BF16(2048, F32)),
+        LINEAR("smol_qkv", 576, 1, 0, ALL_ROWS, UNTIMED, BF16(576, BF16), BF16(192, BF16),
+               BF16(192, BF16)),
+        LINEAR("smol_odd_head", 576, 1, 0, ROWS(1, 4, 9, 100), UNTIMED, BF16(49155, F32)),
+
+        LINEAR("formats", 768, 1, ROUGH | SPARE_COLUMNS, ALL_ROWS, UNTIMED, BF16(70, F32),
+               FP8(300, F32), MXFP4(131, F32), BF16(0, F32), FP8(1, F32), MXFP4(64, BF16),
+               BF16(129, BF16), FP8(136, BF16)),
+        LINEAR("formats_a8", 768, 1, QUANTISE | ROUGH | SPARE_COLUMNS, ALL_ROWS, UNTIMED,
+               BF16(70, F32), FP8(300, F32), MXFP4(131, F32), FP8(0, F32), FP8(1, BF16),
+               MXFP4(64, BF16)),
+        LINEAR("formats_norm", 2304, 1, NORM | QUANTISE | ROUGH, ALL_ROWS, UNTIMED, BF16(64, F32),
+               FP8(256, F32), MXFP4(192, F32)),
+        LINEAR("many_tiles", 256, 1, ROUGH, ROWS(1100, 2400), UNTIMED, BF16(1000, F32),
+               FP8(640, F32), MXFP4(515, F32)),
+        LINEAR("many_tiles_a8", 512, 1, QUANTISE | ROUGH, ROWS(1100, 2400, 8192), UNTIMED,
+               FP8(1000, F32), MXFP4(1155, F32)),
+        LINEAR("groups_a8", 256, 3, QUANTISE | ROUGH, ALL_ROWS, UNTIMED, MXFP4(768, F32)),
+        LINEAR("groups_bf16", 64, 2, ROUGH, SOME_ROWS, UNTIMED, BF16(256, F32)),
+        LINEAR("one_line", 128, 1, QUANTISE, SOME_ROWS, UNTIMED, FP8(64, F32)),
+        LINEAR("no_rows", 128, 1, NORM | SPARE_COLUMNS, ROWS(1, 20), UNTIMED, BF16(0, F32)),
+
+        LINEAR("plain_formats", 384, 1, F32_INPUT | ROUGH | SPARE_COLUMNS, SOME_ROWS, UNTIMED,
+               F32(33, F32), BF16(70, F32), FP8(300, F32), MXFP4(131, F32), F32(0, F32),
+               BF16(5, BF16)),
+        LINEAR("plain_a8", 384, 1, F32_INPUT | QUANTISE | ROUGH, SOME_ROWS, UNTIMED, F32(33, F32),
+               FP8(300, F32), MXFP4(131, F32)),
+        LINEAR("plain_norm", 2120, 1, F32_INPUT | NORM, SOME_ROWS, UNTIMED, F32(40, F32),
+               BF16(7, F32)),
+        LINEAR("plain_groups", 72, 3, F32_INPUT, SOME_ROWS, UNTIMED, F32(384, F32)),
+        LINEAR("plain_tiny", 8, 1, F32_INPUT, ROWS(1, 9), UNTIMED, BF16(3, F32)),
+        LINEAR("plain_untuned", 128, 1, NORM | QUANTISE | ROUGH, SOME_ROWS, UNTIMED, MXFP4(96, F32),
+               F32(20, F32), FP8(130, BF16)),
+    };
+    for (size_t k = 0; k < COUNT_OF(kinds); k++) {
+        linear_shape shape = kinds[k];
+        for (const int *rows = shape.checked; (shape.rows = *rows); rows++)
+            ADD_CASE(build_linear, CHECKED, &shape, "linear/%s/%d", shape.name, *rows);
+        for (const int *rows = shape.timed; (shape.rows = *rows); rows++)
+            ADD_CASE(build_linear, TIMED, &shape, "linear/%s/%d", shape.name, *rows);
+    }
+}

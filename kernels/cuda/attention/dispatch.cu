@@ -1,0 +1,39 @@
+#include "attention.cuh"
+
+void cuda_paged_attention(device *dev, const paged_attention_args *args) {
+    if (tiled_takes(*args))
+        tiled_paged_attention(dev, *args);
+    else
+        plain_paged_attention(dev, *args);
+}
+
+void cuda_sparse_attention(device *dev, const sparse_attention_args *args) {
+    int heads = args->queries.width / ENTRY_DIM;
+    int narrow_blocks = args->batch.count * CEIL_DIV(heads, NARROW_HEADS);
+    if (!args->cache.packed || args->queries.type != ELEMENT_BF16 ||
+        args->output.type != ELEMENT_BF16)
+        plain_sparse_attention(dev, *args);
+    else if (heads <= 2 * NARROW_HEADS || narrow_blocks <= 2 * multiprocessors(dev))
+        narrow_sparse_attention(dev, *args);
+    else
+        wide_sparse_attention(dev, *args);
+}
+
+void cuda_select_entries(device *dev, const select_entries_args *args) {
+    constexpr size_t SLAB_KEYS = 32 << 20;
+    constexpr size_t SLAB_ROWS = 32768; // rows are a grid's y
+    int rows = args->batch.count, most_entries = args->batch.max_length / OVERLAP_RATIO;
+    if (args->pick_count == 0)
+        return;
+    bool scored = !args->imposed && most_entries > args->pick_count;
+    score_slab slab = {nullptr, 0, 0, scored ? ROUND_UP(most_entries, SCORE_TILE) : SCORE_TILE};
+    size_t stride = slab.stride, keys = MAX(MIN(rows * stride, SLAB_KEYS), stride);
+    if (scored && !SCRATCH(dev, {&slab.keys, keys * sizeof(uint32_t)}))
+        return;
+    for (; slab.first_row < rows; slab.first_row += slab.rows) {
+        slab.rows = MIN((int)MIN(keys / stride, SLAB_ROWS), rows - slab.first_row);
+        if (scored)
+            score_entries(dev, *args, slab);
+        pick_entries(dev, *args, slab);
+    }
+}

@@ -1,0 +1,102 @@
+// The PTX that only attention uses.
+#pragma once
+
+#include "cuda/primitives.cuh"
+
+__device__ __forceinline__ float fast_exp2(float value) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+}
+
+// NaN stays NaN.
+__device__ __forceinline__ float relu(float value) {
+    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));
+    return value;
+}
+
+// prmt: unlike __byte_perm, a selector with its top bit set spreads the byte's sign.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t word, uint32_t selectors) {
+    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selectors));
+    return word;
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void *from, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// copy_async<16>, or sixteen zeros.
+__device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void *from, bool copy) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(copy ? 16 : 0)
+                 : "memory");
+}
+
+// Of an 8 x 8 matrix of 16-bit elements, held by a warp as an mma fragment.
+__device__ __forceinline__ uint32_t transpose_fragment(uint32_t pair) {
+    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
+// Four such matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool Transposed>
+__device__ __forceinline__ void load_fragments(uint32_t (&to)[4], uint32_t from) {
+    if constexpr (Transposed)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(from)
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(from)
+                     : "memory");
+}
+
+// Named barriers: `threads` counts those that arrive and those that wait.
+__device__ __forceinline__ void arrive_at(int barrier, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void wait_at(int barrier, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void sync_cluster() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// A mailbox is an mbarrier that counts the bytes which the cluster's blocks send to this one. The
+// cluster synchronises between its opening and the first send.
+__device__ __forceinline__ void open_mailbox(uint64_t *mailbox, uint32_t bytes) {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1;"
+                 "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                 "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(mailbox)),
+                 "r"(bytes)
+                 : "memory");
+}
+
+__device__ __forceinline__ uint32_t address_in_block(const void *pointer, int block) {
+    uint32_t address = shared_address(pointer);
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+    return address;
+}
+
+__device__ __forceinline__ void send(int block, float4 *to, float4 value, uint64_t *mailbox) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                 "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(address_in_block(to, block)),
+                 "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+                 "r"(address_in_block(mailbox, block))
+                 : "memory");
+}
+
+__device__ __forceinline__ void wait_for_mail(uint64_t *mailbox) {
+    uint32_t done;
+    do
+        asm volatile("{ .reg .pred p;"
+                     "mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0;"
+                     "selp.u32 %0, 1, 0, p; }"
+                     : "=r"(done)
+                     : "r"(shared_address(mailbox))
+                     : "memory");
+    while (!done);
+}

@@ -1,0 +1,41 @@
+// The batches that the attention cases run on.
+#pragma once
+
+#include "cases.h"
+
+// `runs` ends at the first that has no rows, and is listed `repeats` times more.
+typedef struct batch_plan {
+    const char *name;
+    sequence_run runs[8];
+    int padding;
+    int repeats;
+    int limit; // if set, batch.max_length, as in a graph that is captured for every length
+} batch_plan;
+
+static inline ragged_batch planned_batch(trial *t, const batch_plan *plan, int page_tokens) {
+    int listed = 0;
+    while (listed < (int)COUNT_OF(plan->runs) && plan->runs[listed].rows)
+        listed++;
+    int count = listed * (plan->repeats + 1);
+    sequence_run *runs = trial_memory(t, count * sizeof *runs);
+    for (int i = 0; i < count; i++)
+        runs[i] = plan->runs[i % listed];
+    ragged_batch made = random_batch(t, runs, count, plan->padding, page_tokens);
+    if (plan->limit)
+        made.on_device.max_length = plan->limit;
+    return made;
+}
+
+static inline tensor random_rows(trial *t, const ragged_batch *rows, element_type type, int width,
+                                 float deviation) {
+    tensor made = random_tensor(t, type, rows->on_host.count, width, deviation);
+    poison_padding(t, made, rows->on_host.count, rows->on_host.positions);
+    return made;
+}
+
+static inline float *rotary_frequencies(trial *t, int pairs) {
+    float *frequencies = blank_buffer(t, pairs * sizeof(float)), *image = image_of(t, frequencies);
+    for (int i = 0; i < pairs; i++)
+        image[i] = powf(10000, -(float)i / (float)pairs);
+    return frequencies;
+}

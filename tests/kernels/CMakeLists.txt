@@ -1,0 +1,10 @@
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_executable(kernel_cases ${sources})
+target_link_libraries(kernel_cases PRIVATE kernels)
+# It chooses the CPU's instruction set, which only the back end's own headers allow.
+target_include_directories(kernel_cases PRIVATE ${PROJECT_SOURCE_DIR}/kernels)
+# It can be copied to a GPU host that has only libc and the driver.
+target_link_options(kernel_cases PRIVATE -Wl,--as-needed -static-libstdc++ -static-libgcc)
+set_target_properties(kernel_cases PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+add_test(NAME kernel_cases COMMAND kernel_cases)
+set_tests_properties(kernel_cases PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)

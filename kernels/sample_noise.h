@@ -30,6 +30,6 @@ HOST_DEVICE float noise_value(uint32_t bits) {
 }
 
 // In the order of logit / temperature + noise, but no temperature is too small for it.
-HOST_DEVICE float noisy_logit(float logit, float temperature, uint32_t bits) {
-    return fmaf(temperature, noise_value(bits), logit);
+HOST_DEVICE float noisy_logit(float logit, float temperature, float noise) {
+    return fmaf(temperature, noise, logit);
 }

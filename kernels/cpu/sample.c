@@ -26,14 +26,14 @@ static float noise_bound(uint32_t bits) {
 // Among the logits whose key is at least `least`.
 static int32_t draw(const distribution *from, uint32_t least) {
     int32_t winner = from->best;
-    float score =
-        noisy_logit(from->logits[winner], from->temperature, noise_bits(from->noise, winner));
+    float score = noisy_logit(from->logits[winner], from->temperature,
+                              noise_value(noise_bits(from->noise, winner)));
     for (int32_t token = 0; token < from->count; token++) {
         float logit = from->logits[token];
         uint32_t bits = noise_bits(from->noise, token);
         if (logit + from->temperature * noise_bound(bits) < score || ordered_key(logit) < least)
             continue;
-        float noisy = noisy_logit(logit, from->temperature, bits);
+        float noisy = noisy_logit(logit, from->temperature, noise_value(bits));
         if (noisy > score || (noisy == score && token < winner)) {
             score = noisy;
             winner = token;

@@ -16,39 +16,52 @@ struct write_back {
     float carry[STREAMS][STREAMS]; // [source][target]
 };
 
+// C is kept as row_factors[i] * start[i][j] * column_factors[j], so a step changes four numbers.
 template <bool Rows>
-static __device__ __forceinline__ void normalise(float (&c)[STREAMS][STREAMS], float epsilon) {
+static __device__ __forceinline__ void normalise(const float (&start)[STREAMS][STREAMS],
+                                                 float (&own)[STREAMS],
+                                                 const float (&other)[STREAMS], float epsilon) {
 #pragma unroll
     for (int i = 0; i < STREAMS; i++) {
-        float sum = 0;
+        float sum = 0, inverse;
 #pragma unroll
         for (int j = 0; j < STREAMS; j++)
-            sum += Rows ? c[i][j] : c[j][i];
-        float inverse = __fdividef(1, sum + epsilon);
-#pragma unroll
-        for (int j = 0; j < STREAMS; j++)
-            (Rows ? c[i][j] : c[j][i]) *= inverse;
+            sum += (Rows ? start[i][j] : start[j][i]) * other[j];
+        asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(own[i] * sum + epsilon));
+        own[i] *= inverse;
     }
 }
 
 static __device__ write_back coefficients(const float *logits, float epsilon, int steps) {
+    float4 loaded[MIX_LOGITS / 4];
+#pragma unroll
+    for (int i = 1; i < MIX_LOGITS / 4; i++)
+        loaded[i] = __ldcg(reinterpret_cast<const float4 *>(logits) + i);
+    const float post[] = {loaded[1].x, loaded[1].y, loaded[1].z, loaded[1].w};
     write_back result;
 #pragma unroll
     for (int i = 0; i < STREAMS; i++) {
-        result.post[i] = 2 * sigmoid(__ldcg(logits + STREAMS + i));
-        float4 z = __ldcg(reinterpret_cast<const float4 *>(logits) + 2 + i);
+        result.post[i] = __fdividef(2, 1 + __expf(-post[i]));
+        float4 z = loaded[2 + i];
         float peak = fmaxf(fmaxf(z.x, z.y), fmaxf(z.z, z.w));
         float shares[] = {expf(z.x - peak), expf(z.y - peak), expf(z.z - peak), expf(z.w - peak)};
         float sum = shares[0] + shares[1] + shares[2] + shares[3];
 #pragma unroll
         for (int j = 0; j < STREAMS; j++)
-            result.carry[i][j] = shares[j] / sum + epsilon;
+            result.carry[i][j] = __fdividef(shares[j], sum) + epsilon;
     }
-    normalise<false>(result.carry, epsilon);
+    float row_factors[] = {1, 1, 1, 1}, column_factors[] = {1, 1, 1, 1};
+    normalise<false>(result.carry, column_factors, row_factors, epsilon);
+#pragma unroll 1
     for (int step = 1; step < steps; step++) {
-        normalise<true>(result.carry, epsilon);
-        normalise<false>(result.carry, epsilon);
+        normalise<true>(result.carry, row_factors, column_factors, epsilon);
+        normalise<false>(result.carry, column_factors, row_factors, epsilon);
     }
+#pragma unroll
+    for (int i = 0; i < STREAMS; i++)
+#pragma unroll
+        for (int j = 0; j < STREAMS; j++)
+            result.carry[i][j] *= row_factors[i] * column_factors[j];
     return result;
 }
 
@@ -85,10 +98,7 @@ static __global__ void __launch_bounds__(THREADS, 2)
     int column = blockIdx.x * COLUMNS + 4 * lane, first_row = blockIdx.y * block_rows;
     int rows = min(block_rows, args.count - first_row);
 
-    if (!args.first && threadIdx.x < rows)
-        mixes[lane] = coefficients(args.logits + (size_t)(first_row + lane) * MIX_LOGITS,
-                                   args.mix_epsilon, args.sinkhorn_steps);
-    const tensor projection = {args.weights.projection, ELEMENT_F32, STREAMS * width};
+    const float4 *projection = reinterpret_cast<const float4 *>(args.weights.projection + column);
     float4 weights[LOGITS_PER_WARP][STREAMS];
 #pragma unroll
     for (int k = 0; k < LOGITS_PER_WARP; k++) {
@@ -96,9 +106,12 @@ static __global__ void __launch_bounds__(THREADS, 2)
 #pragma unroll
         for (int i = 0; i < STREAMS; i++)
             weights[k][i] = logit < args.weights.logit_count
-                                ? load4(projection, logit, i * width + column)
+                                ? projection[(logit * STREAMS + i) * width / 4]
                                 : float4{};
     }
+    if (!args.first && threadIdx.x < rows)
+        mixes[lane] = coefficients(args.logits + (size_t)(first_row + lane) * MIX_LOGITS,
+                                   args.mix_epsilon, args.sinkhorn_steps);
     __syncthreads();
     wait_for_inputs();
 

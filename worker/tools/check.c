@@ -1,5 +1,6 @@
 // shoal check: whether a download is whole and can be served, from its headers alone.
 #include "common/json_file.h"
+#include "worker/engine/layout.h"
 #include "worker/tools/coverage.h"
 #include "worker/tools/tool.h"
 #include "worker/tools/tools.h"
@@ -59,23 +60,15 @@ static void describe_checkpoint(const weight_plan *plan, const model *declared) 
                bytes_text(bytes - used_bytes).text);
 }
 
-static shoal_status choose_team(const settings *options, const json_t *config, int *team) {
+static shoal_status choose_layout(const settings *options, const json_t *config,
+                                  group_layout *layout) {
     model *opened;
     TRY(model_open(config, &opened));
-    int most = opened->max_team, ranks = (int)options->ranks;
+    group_layout asked = {(int)options->tp, (int)options->dp};
+    int ranks = options->ranks ? (int)options->ranks : MAX(asked.tp, 1) * MAX(asked.dp, 1);
+    shoal_status status = layout_choose(ranks, asked, opened->max_team, layout);
     model_close(opened);
-    int tp = (int)options->tp, dp = (int)options->dp;
-    if (!ranks)
-        ranks = MAX(tp, 1) * MAX(dp, 1);
-    if (!tp && dp)
-        tp = MAX(ranks / dp, 1);
-    for (int size = most; !tp; size--)
-        tp = ranks % size ? 0 : size;
-    if (ranks % tp || (dp && tp * dp != ranks))
-        return FAIL(SHOAL_INVALID_ARGUMENT, "%d ranks do not make the teams of --tp and --dp",
-                    ranks);
-    *team = tp;
-    return SHOAL_OK;
+    return status;
 }
 
 static shoal_status map_rank(const checkpoint *source, const json_t *config, int rank, int team,
@@ -114,18 +107,18 @@ static shoal_status check(const settings *options) {
     if (!folder || options->argument_count > 1)
         return FAIL(SHOAL_INVALID_ARGUMENT, "check takes one model; see --help");
     json_t *config;
-    int team = 0;
+    group_layout layout = {0};
     TRY(json_file_read(folder, "config.json", &config));
-    shoal_status status = choose_team(options, config, &team);
+    shoal_status status = choose_layout(options, config, &layout);
     if (status == SHOAL_OK)
-        status = map_team(folder, config, team);
+        status = map_team(folder, config, layout.tp);
     json_decref(config);
     TRY(status);
     char *tokenizer = memory_format("%s/tokenizer.json", folder);
     if (access(tokenizer, R_OK) != 0)
         printf("warning     there is no tokenizer.json: requests can only be token ids\n");
     free(tokenizer);
-    printf("ok          a team of %d maps every byte of every served tensor\n", team);
+    printf("ok          a team of %d maps every byte of every served tensor\n", layout.tp);
     return SHOAL_OK;
 }
 

@@ -1,0 +1,86 @@
+"""The HTTP API with real workers and a trained model."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import serve, wait_until
+from harness.scripted import events_of
+
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+QUESTION = [{"role": "user", "content": "What is the capital of France? Answer briefly."}]
+COUNTING = {"prompt": "1, 2, 3, 4,", "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def cluster(smollm2):
+    with serve(smollm2, "--ranks", 2, "--precision", "exact", "--max-context", 2048) as running:
+        yield running
+
+
+def test_a_chat_ends_by_itself_and_streams_the_same(cluster):
+    body = {"messages": QUESTION, "temperature": 0, "max_tokens": 40}
+    whole = cluster.post(CHAT, **body)
+    (choice,) = whole["choices"]
+    assert "Paris" in choice["message"]["content"]
+    assert choice["finish_reason"] == "stop"
+    assert whole["usage"]["prompt_tokens"] == cluster.post("/tokenize", messages=QUESTION)["count"]
+
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    *events, last = events_of(cluster.http.post(CHAT, json=body))
+    text = "".join(event["choices"][0]["delta"]["content"] for event in events)
+    assert text == choice["message"]["content"]
+    assert last["usage"]["completion_tokens"] == whole["usage"]["completion_tokens"]
+
+
+def test_stop_strings_and_tokens(cluster):
+    (choice,) = cluster.post(TEXT, stop=", 7", **COUNTING)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (" 5, 6", "stop")
+    seven = cluster.post("/tokenize", prompt="7")["tokens"]
+    (choice,) = cluster.post(TEXT, stop_token_ids=seven, **COUNTING)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (" 5, 6, ", "stop")
+
+
+def test_greedy_logprobs_are_the_top_ones(cluster):
+    (choice,) = cluster.post(TEXT, max_tokens=6, logprobs=3, **COUNTING)["choices"]
+    scores = choice["logprobs"]
+    assert "".join(scores["tokens"]) == choice["text"]
+    for value, top in zip(scores["token_logprobs"], scores["top_logprobs"], strict=True):
+        assert len(top) == 3
+        assert value == max(top.values())
+        assert 0.5 < sum(map(math.exp, top.values())) <= 1.0001
+
+
+def test_a_seed_gives_the_same_text_alone_or_in_a_crowd(cluster):
+    def sample(seed):
+        reply = cluster.post(TEXT, prompt="Once upon a time", seed=seed, max_tokens=12)
+        return reply["choices"][0]["text"]
+
+    with ThreadPoolExecutor(6) as threads:
+        texts = list(threads.map(sample, range(6)))
+    assert sample(3) == texts[3]
+    assert len(set(texts)) > 3
+
+
+def test_a_repeated_prompt_reports_cached_tokens(cluster):
+    body = {"prompt": list(range(1000, 1300)), "max_tokens": 1}
+    first, second = (cluster.post(TEXT, **body)["usage"] for _ in range(2))
+    assert first["prompt_tokens_details"]["cached_tokens"] == 0
+    assert 200 < second["prompt_tokens_details"]["cached_tokens"] < 300
+
+
+def test_a_client_that_leaves_gives_its_pages_back(cluster):
+    def team():
+        return cluster.status()["groups"][0]["teams"][0]
+
+    def is_idle():
+        now = team()
+        return not now["running"] and now["free_pages"] == now["total_pages"]
+
+    body = {"stream": True, "max_tokens": 2000, "ignore_eos": True, **COUNTING}
+    first_step = team()["step"]
+    with cluster.http.stream("POST", TEXT, json=body):
+        wait_until(lambda: team()["running"], "a heartbeat that counts the request")
+    wait_until(is_idle, "the pages to return")
+    assert team()["step"] - first_step < 2000

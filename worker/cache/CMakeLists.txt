@@ -1,0 +1,1 @@
+shoal_folder(worker_cache USES common kernels PkgConfig::sodium)

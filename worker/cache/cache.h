@@ -1,0 +1,79 @@
+// The leader's accounts of pages and snapshots: who holds which, and which prefixes can be reused.
+// It deals in numbers alone; store.h has the memory.
+//
+// A full page is named by a hash of every token up to its end. A model with rings also needs their
+// contents to go on from a page boundary: a snapshot, which has the name of the page before it.
+//
+// A device runs steps in the order planned. So a page can be shared as soon as the step that fills
+// it is planned, and whoever takes a released page comes after every step that still uses it.
+#pragma once
+
+#include "common/memory.h"
+#include "worker/cache/pool.h"
+
+typedef struct cache_shape {
+    int page_tokens, pages;
+    bool reuses_prefixes;
+    bool needs_snapshots;
+    int snapshots;
+} cache_shape;
+
+typedef struct cache {
+    cache_shape shape;
+    block_pool pages, snapshots;
+    block_name root; // secret, so that nobody can search for tokens whose names collide
+} cache;
+
+// One sequence's part of the cache. All zero holds nothing. Positions are page boundaries.
+typedef struct cache_claim {
+    ARRAY(int32_t) pages;
+    ARRAY(block_name) names; // of its full pages, as far as they have been needed
+    int shared;              // leading pages that have been offered to others
+    int prompt_length;       // tokens known on admission
+    int fork;                // where its tokens left the cached pages
+    int last_saved;          // where it began, or last saved a snapshot
+    int last_in_answer;      // its latest snapshot past the prompt, or 0
+    int unnamed_position;    // of a snapshot that waits for its tokens to be known, or 0
+    int unnamed_snapshot;
+} cache_claim;
+
+typedef struct cache_hit {
+    int length;   // tokens that need not be computed; fewer than the sequence has
+    int snapshot; // to restore, or NO_BLOCK
+    int matched;  // tokens in cached pages, whether or not a snapshot follows them
+} cache_hit;
+
+void cache_open(cache *self, cache_shape shape);
+void cache_close(cache *self);
+
+// The longest cached prefix of a sequence that holds nothing. Valid until the cache changes.
+cache_hit cache_look_up(const cache *self, cache_claim *claim, const int32_t *tokens, int length);
+
+// Whether `other` is about to compute the first page that `claim` missed.
+bool cache_will_share(const cache *self, const cache_claim *claim, cache_hit hit,
+                      const cache_claim *other);
+
+// Holds the hit and new pages for the rest of `length` tokens, if `spare` pages would be left.
+bool cache_admit(cache *self, cache_claim *claim, cache_hit hit, int length, int spare);
+
+// Holds pages for `length` tokens. False if the cache is full.
+bool cache_extend(cache *self, cache_claim *claim, int length);
+
+// Where a run of rows from `from` should end, at `to` or before, so that a snapshot can follow it.
+int cache_cut(const cache *self, const cache_claim *claim, int from, int to);
+
+// A snapshot to fill with the rings as they are at `position`, or NO_BLOCK if none is wanted there.
+int cache_take_snapshot(cache *self, cache_claim *claim, int position);
+
+// Offers others what earlier steps compute of the first `length` tokens.
+void cache_share(cache *self, cache_claim *claim, const int32_t *tokens, int length);
+
+// Withdraws every prefix of this sequence: its state is not to be trusted.
+void cache_withdraw(cache *self, const cache_claim *claim);
+
+// Lets go of everything. The claim can be admitted again, with the same tokens or more.
+void cache_release(cache *self, cache_claim *claim);
+void cache_claim_free(cache_claim *claim);
+
+// Checks that these claims, and no others, account for every page and snapshot.
+shoal_status cache_audit(const cache *self, const cache_claim *const *claims, int count);

@@ -1,0 +1,80 @@
+#include "worker/cache/store.h"
+
+#include <string.h>
+
+static size_t saved_bytes(const state_piece *piece) {
+    return piece->kind == STATE_RING ? (size_t)piece->resume_positions * piece->bytes : 0;
+}
+
+static size_t ring_bytes(const state_piece *piece) {
+    return (size_t)piece->ring_slots * piece->bytes;
+}
+
+state_costs state_costs_of(const state_layout *layout) {
+    state_costs costs = {0};
+    for (size_t i = 0; i < layout->pieces.count; i++) {
+        const state_piece *piece = &layout->pieces.items[i];
+        if (piece->kind == STATE_PAGED)
+            costs.page += piece->bytes;
+        else
+            costs.slot += ring_bytes(piece);
+        costs.snapshot += saved_bytes(piece);
+    }
+    return costs;
+}
+
+shoal_status store_open(state_store *store, const state_layout *layout, device *dev, int pages,
+                        int slots, int snapshots) {
+    *store = (state_store){.layout = layout, .snapshot_bytes = state_costs_of(layout).snapshot};
+    for (size_t i = 0; i < layout->pieces.count; i++) {
+        const state_piece *piece = &layout->pieces.items[i];
+        arena_add(&store->arena, piece->pointer,
+                  piece->kind == STATE_PAGED ? (size_t)pages * piece->bytes
+                                             : (size_t)slots * ring_bytes(piece));
+    }
+    arena_add(&store->arena, &store->snapshots, (size_t)snapshots * store->snapshot_bytes);
+    return arena_commit(&store->arena, dev);
+}
+
+void store_close(state_store *store, device *dev) {
+    arena_release(&store->arena, dev);
+}
+
+int store_most_spans(const state_layout *layout) {
+    int spans = 0;
+    for (size_t i = 0; i < layout->pieces.count; i++)
+        spans += saved_bytes(&layout->pieces.items[i]) ? 2 : 0;
+    return spans;
+}
+
+// A snapshot holds each ring's latest positions, oldest first. In the ring they may wrap around.
+int store_save_spans(const state_store *store, ring_copy copy, copy_span *spans) {
+    char *saved = store->snapshots + (size_t)copy.snapshot * store->snapshot_bytes;
+    int count = 0;
+    for (size_t i = 0; i < store->layout->pieces.count; i++) {
+        const state_piece *piece = &store->layout->pieces.items[i];
+        if (!saved_bytes(piece))
+            continue;
+        char *ring;
+        memcpy(&ring, piece->pointer, sizeof ring);
+        ring += (size_t)copy.slot * ring_bytes(piece);
+        int first = MAX(0, copy.position - piece->resume_positions);
+        for (int position = first; position < copy.position;) {
+            int index = position % piece->ring_slots;
+            int run = MIN(copy.position - position, piece->ring_slots - index);
+            spans[count++] =
+                (copy_span){saved + (size_t)(position - first) * piece->bytes,
+                            ring + (size_t)index * piece->bytes, (size_t)run * piece->bytes};
+            position += run;
+        }
+        saved += saved_bytes(piece);
+    }
+    return count;
+}
+
+int store_restore_spans(const state_store *store, ring_copy copy, copy_span *spans) {
+    int count = store_save_spans(store, copy, spans);
+    for (int i = 0; i < count; i++)
+        spans[i] = (copy_span){(void *)spans[i].from, spans[i].to, spans[i].bytes};
+    return count;
+}

@@ -1,0 +1,32 @@
+// The MPI job: one group. Every rank makes these calls in the same order, from its first thread.
+// They serve the start and the end, so a rank that does not come in time ends the job, with a
+// message.
+#pragma once
+
+#include "common/status.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct world {
+    int rank, size;
+    int local_rank, local_size; // among the ranks of this host
+    double timeout;             // seconds that a call waits for the other ranks
+} world;
+
+void world_join(world *job, double timeout);
+void world_leave(void);
+
+// Logs this thread's status message and ends every rank.
+_Noreturn void world_abort(void);
+
+// OK if every rank brings OK. Otherwise the lowest rank that failed logs its message, and all get
+// ABORTED: a cause is told once, however many ranks meet it.
+shoal_status world_agree(const world *job, shoal_status status);
+
+// Replaces each value with the least that any rank has.
+void world_least(const world *job, int64_t *values, int count);
+
+// `all` is [size][bytes], and this rank has filled its own row.
+void world_gather(const world *job, void *all, size_t bytes);

@@ -1,0 +1,1 @@
+shoal_folder(worker_engine USES worker_cache worker_comm worker_models)

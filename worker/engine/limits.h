@@ -1,0 +1,45 @@
+// The sizes that an engine is built for. They are the same on every rank of a team.
+#pragma once
+
+#include "common/numbers.h"
+#include "worker/cache/cache.h"
+
+enum {
+    STEPS_IN_FLIGHT = 2
+};
+
+typedef struct engine_limits {
+    int vocab_size;
+    int max_context; // the cache holds at least this many tokens
+    int max_rows;    // in a step
+    int slots;       // sequences that run at once; at most max_rows
+    cache_shape cache;
+    bool graphs;     // steps of one row a sequence are padded to a bucket, which has a graph
+    bool all_logits; // every row is an output, not only each sequence's last
+} engine_limits;
+
+static inline int limits_outputs(const engine_limits *limits) {
+    return limits->all_logits ? limits->max_rows : limits->slots;
+}
+
+static inline int limits_page_stride(const engine_limits *limits) {
+    return CEIL_DIV(limits->max_context, limits->cache.page_tokens);
+}
+
+// The cached pages that the sequences admitted in one step may bring with them.
+static inline int limits_cached_pages(const engine_limits *limits) {
+    return 8 * limits_page_stride(limits);
+}
+
+// Beyond those, each row may begin a page.
+static inline int limits_page_updates(const engine_limits *limits) {
+    return limits_cached_pages(limits) + limits->max_rows;
+}
+
+// The least of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, or `slots`, that holds these rows.
+static inline int limits_bucket(const engine_limits *limits, int rows) {
+    int power = 1;
+    while (power < rows)
+        power *= 2;
+    return MIN(power / 4 * 3 >= rows ? power / 4 * 3 : power, limits->slots);
+}

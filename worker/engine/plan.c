@@ -1,0 +1,58 @@
+#include "worker/engine/plan.h"
+
+#include <string.h>
+
+// X(array, the header's count of it), in the order in which they lie.
+#define PLAN_ARRAYS(X)                                                                             \
+    X(rows, rows)                                                                                  \
+    X(samples, outputs)                                                                            \
+    X(output_rows, outputs)                                                                        \
+    X(updates, updates)                                                                            \
+    X(restores, restores)                                                                          \
+    X(saves, saves)
+
+#define ALIGNED_BYTES(count, element) ROUND_UP((size_t)(count) * sizeof(element), 16)
+
+size_t plan_bytes(const plan_header *counts) {
+    const step_plan plan = {0};
+    size_t bytes = ALIGNED_BYTES(1, *plan.header);
+#define ADD_BYTES(array, count) bytes += ALIGNED_BYTES(counts->count, *plan.array);
+    PLAN_ARRAYS(ADD_BYTES)
+    return bytes;
+}
+
+plan_header plan_capacity(const engine_limits *limits) {
+    return (plan_header){.rows = limits->max_rows,
+                         .outputs = limits_outputs(limits),
+                         .updates = limits_page_updates(limits),
+                         .restores = limits->slots,
+                         .saves = limits->slots};
+}
+
+step_plan plan_at(void *base, const plan_header *counts) {
+    step_plan plan = {.header = base};
+    size_t offset = ALIGNED_BYTES(1, *plan.header);
+#define PLACE(array, count)                                                                        \
+    plan.array = (void *)((char *)base + offset);                                                  \
+    offset += ALIGNED_BYTES(counts->count, *plan.array);
+    PLAN_ARRAYS(PLACE)
+    (void)offset;
+    return plan;
+}
+
+void plan_pad(const step_plan *plan, int rows, int outputs) {
+    for (int i = rows; i < plan->header->rows; i++)
+        plan->rows[i] = (planned_row){.row.position = -1};
+    for (int i = outputs; i < plan->header->outputs; i++) {
+        plan->samples[i] = (sample_request){.row = -1};
+        plan->output_rows[i] = -1;
+    }
+}
+
+void plan_pack(const step_plan *plan, void *base) {
+    step_plan packed = plan_at(base, plan->header);
+    *packed.header = *plan->header;
+#define COPY(array, count)                                                                         \
+    memcpy(packed.array, plan->array, (size_t)plan->header->count * sizeof *plan->array);
+    PLAN_ARRAYS(COPY)
+}

@@ -1,0 +1,47 @@
+// One step, as the leader orders it: a header, then arrays whose places follow from the header's
+// counts. The same bytes go to the other ranks and on to the device, so they hold no pointer.
+#pragma once
+
+#include "kernels/sample.h"
+#include "worker/cache/store.h"
+#include "worker/engine/limits.h"
+
+typedef enum plan_kind {
+    PLAN_EAGER,
+    PLAN_GRAPH, // rows and outputs are both a bucket
+    PLAN_IDLE,  // no step: the leader lives
+    PLAN_STOP,
+} plan_kind;
+
+typedef struct plan_header {
+    int32_t kind;
+    int32_t rows, outputs; // padding included
+    int32_t updates, restores, saves;
+    int32_t sequences, max_run, max_length;
+} plan_header;
+
+// A graph reads the arrays up to `updates` at fixed addresses: those depend on its bucket alone.
+typedef struct step_plan {
+    plan_header *header;
+    planned_row *rows;
+    sample_request *samples; // [outputs]; row is -1 where no token is wanted
+    int32_t *output_rows;    // [outputs]
+    page_update *updates;
+    ring_copy *restores; // before the forward pass
+    ring_copy *saves;    // after it
+} step_plan;
+
+// A multiple of 16.
+size_t plan_bytes(const plan_header *counts);
+
+// The counts of the largest plan.
+plan_header plan_capacity(const engine_limits *limits);
+
+// The plan with these counts at `base`, which is not read, and so may be the device's.
+step_plan plan_at(void *base, const plan_header *counts);
+
+// Fills a plan with padding, from row `rows` and output `outputs` up to its header's counts.
+void plan_pad(const step_plan *plan, int rows, int outputs);
+
+// Copies a plan whose arrays lie anywhere to `base`.
+void plan_pack(const step_plan *plan, void *base);

@@ -1,0 +1,48 @@
+// What goes into the engine and what comes out, in no protocol's terms.
+#pragma once
+
+#include "common/memory.h"
+#include "kernels/sample.h"
+
+typedef ARRAY(int32_t) token_list;
+
+// Nothing in it is trusted until request_check has passed it.
+typedef struct request {
+    uint64_t id;
+    uint64_t epoch;    // of the connection that it came by; the engine only hands it back
+    token_list tokens; // the prompt, then what has been generated
+    token_list stop_tokens;
+    int64_t prompt_length;
+    int64_t max_tokens; // those generated earlier count too
+    uint64_t seed;
+    float temperature, top_p;
+    int64_t top_k, top_count;
+    bool logprobs;
+} request;
+
+typedef enum finish_reason {
+    FINISH_NOT_YET,
+    FINISH_STOP,
+    FINISH_LENGTH,
+    FINISH_ERROR,
+} finish_reason;
+
+// A request's next token, its end, or both.
+typedef struct request_event {
+    uint64_t id, epoch;
+    int offset; // tokens generated before this one
+    int cached_tokens;
+    bool has_token, logprobs;
+    int top_count;
+    sample_result sample;
+    finish_reason finish;
+    shoal_status status; // with FINISH_ERROR
+    char message[160];
+} request_event;
+
+typedef ARRAY(request_event) event_list;
+
+shoal_status request_check(const request *asked, int vocab_size, int max_context);
+
+// Frees its lists.
+void request_clear(request *asked);

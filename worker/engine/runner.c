@@ -1,0 +1,281 @@
+#include "worker/engine/runner.h"
+
+#include "common/clock.h"
+
+#include <stdlib.h>
+
+// Pinned memory of one step in flight. Its index is also its device mark.
+typedef struct staging {
+    void *plan; // followed by the spans of its ring copies
+    void *results, *logits;
+    double launched;
+} staging;
+
+struct runner {
+    model *network;
+    device *dev;
+    comm *team;
+    const imposed_picks *imposed;
+    engine_limits limits;
+    state_store store;
+    device_graph **graphs; // by bucket; [slots + 1]
+    staging stages[STEPS_IN_FLIGHT];
+    uint64_t launched, finished;
+    // On the device. Steps run one after another, so one of each is enough.
+    char *plan;
+    batch_row *rows;
+    int32_t *tokens, *positions, *page_table;
+    slot_cursor *cursors;
+    float *logits;
+    sample_result *results;
+};
+
+static size_t upload_bytes(const runner *self) {
+    plan_header most = plan_capacity(&self->limits);
+    size_t spans = (size_t)(most.restores + most.saves) * store_most_spans(&self->network->state);
+    return plan_bytes(&most) + spans * sizeof(copy_span);
+}
+
+static size_t logits_bytes(const runner *self, int outputs) {
+    const model *network = self->network;
+    return (size_t)network->shard.ranks * outputs * network->vocab_shard * sizeof(float);
+}
+
+static size_t page_table_bytes(const engine_limits *limits) {
+    return (size_t)limits->slots * limits_page_stride(limits) * sizeof(int32_t);
+}
+
+runner *runner_open(model *network, device *dev, comm *team, const engine_limits *most,
+                    device_arena *buffers) {
+    runner *self = NEW(runner, 1);
+    *self = (runner){.network = network, .dev = dev, .team = team, .limits = *most};
+    size_t rows = (size_t)most->max_rows;
+    int outputs = limits_outputs(most);
+    arena_add(buffers, &self->plan, upload_bytes(self));
+    arena_add(buffers, &self->rows, rows * sizeof *self->rows);
+    arena_add(buffers, &self->tokens, rows * sizeof *self->tokens);
+    arena_add(buffers, &self->positions, rows * sizeof *self->positions);
+    arena_add(buffers, &self->page_table, page_table_bytes(most));
+    arena_add(buffers, &self->cursors, (size_t)most->slots * sizeof *self->cursors);
+    arena_add(buffers, &self->logits, logits_bytes(self, outputs));
+    arena_add(buffers, &self->results, (size_t)outputs * sizeof *self->results);
+    return self;
+}
+
+void runner_close(runner *self) {
+    if (!self)
+        return;
+    for (int bucket = 1; self->graphs && bucket <= self->limits.slots; bucket++)
+        device_graph_release(self->dev, self->graphs[bucket]);
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
+        device_release_host(self->dev, self->stages[i].plan);
+        device_release_host(self->dev, self->stages[i].results);
+        device_release_host(self->dev, self->stages[i].logits);
+    }
+    store_close(&self->store, self->dev);
+    free(self->graphs);
+    free(self);
+}
+
+// From the plan on the device to sampled tokens: all that a graph holds.
+static void compute(runner *self, const plan_header *shape) {
+    model *network = self->network;
+    step_plan plan = plan_at(self->plan, shape);
+    op_begin_step(self->dev, &(begin_step_args){
+                                 .count = shape->rows,
+                                 .planned = plan.rows,
+                                 .update_count = &plan.header->updates,
+                                 .updates = plan.updates,
+                                 .cursors = self->cursors,
+                                 .rows = self->rows,
+                                 .tokens = self->tokens,
+                                 .positions = self->positions,
+                                 .page_table = self->page_table,
+                             });
+    size_t share = (size_t)shape->outputs * network->vocab_shard;
+    forward_args step = {
+        .dev = self->dev,
+        .team = self->team,
+        .batch = {.count = shape->rows,
+                  .max_run = shape->max_run,
+                  .max_length = shape->max_length,
+                  .rows = self->rows,
+                  .tokens = self->tokens,
+                  .positions = self->positions,
+                  .page_table = self->page_table,
+                  .page_stride = limits_page_stride(&self->limits),
+                  .page_tokens = self->limits.cache.page_tokens},
+        .output_count = shape->outputs,
+        .output_rows = shape->outputs == shape->rows ? NULL : plan.output_rows,
+        .logits = {self->logits + network->shard.rank * share, ELEMENT_F32, network->vocab_shard},
+        .imposed = self->imposed,
+    };
+    network->methods->forward(network, &step);
+    comm_all_gather(self->team, self->logits, share);
+    op_sample(self->dev, &(sample_args){
+                             .count = shape->outputs,
+                             .requests = plan.samples,
+                             .rows = self->rows,
+                             .logits = self->logits,
+                             .vocab_size = network->vocab_size,
+                             .shard_width = network->vocab_shard,
+                             .results = self->results,
+                             .cursors = self->cursors,
+                         });
+}
+
+// The largest step of this many rows and at most `max_run` a sequence.
+static plan_header largest_shape(const engine_limits *limits, int rows, int max_run) {
+    return (plan_header){.rows = rows,
+                         .outputs = MIN(rows, limits_outputs(limits)),
+                         .max_run = max_run,
+                         .max_length = limits->max_context};
+}
+
+static void measure_rows(runner *self, int rows) {
+    const int runs[] = {1, MIN(rows, RING_SLACK), rows};
+    for (size_t i = 0; i < COUNT_OF(runs); i++) {
+        plan_header shape = largest_shape(&self->limits, rows, runs[i]);
+        compute(self, &shape);
+    }
+}
+
+shoal_status runner_measure(runner *self, const imposed_picks *imposed) {
+    self->imposed = imposed;
+    // The state is sized by what the scratch leaves, but operations may look at its pointers.
+    TRY(store_open(&self->store, &self->network->state, self->dev, 0, 0, 0));
+    self->dev->measuring = true;
+    for (int rows = 1; rows <= MIN(self->limits.max_rows, DEVICE_SMALL_ROWS); rows++)
+        measure_rows(self, rows);
+    measure_rows(self, self->limits.slots);
+    measure_rows(self, self->limits.max_rows);
+    self->dev->measuring = false;
+    store_close(&self->store, self->dev);
+    return SHOAL_OK;
+}
+
+static shoal_status allocate_staging(runner *self, staging *stage) {
+    int outputs = limits_outputs(&self->limits);
+    TRY(device_allocate_host(self->dev, upload_bytes(self), &stage->plan));
+    TRY(device_allocate_host(self->dev, (size_t)outputs * sizeof(sample_result), &stage->results));
+    if (self->limits.all_logits && self->network->shard.rank == 0)
+        TRY(device_allocate_host(self->dev, logits_bytes(self, outputs), &stage->logits));
+    return SHOAL_OK;
+}
+
+shoal_status runner_prepare(runner *self, const engine_limits *limits, bool poison) {
+    device *dev = self->dev;
+    self->limits = *limits;
+    TRY(device_reserve_scratch(dev));
+    TRY(store_open(&self->store, &self->network->state, dev, limits->cache.pages, limits->slots,
+                   limits->cache.snapshots));
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++)
+        TRY(allocate_staging(self, &self->stages[i]));
+    // Padding rows and prefetches may look up a page that no sequence has.
+    device_set_bytes(dev, self->page_table, 0, page_table_bytes(limits));
+    if (poison) {
+        device_set_bytes(dev, self->store.arena.base, 0xff, self->store.arena.bytes);
+        device_set_bytes(dev, dev->scratch, 0xff, dev->scratch_bytes);
+    }
+    return SHOAL_OK;
+}
+
+static shoal_status run_padding(runner *self, plan_header shape, double timeout) {
+    step_plan plan = plan_at(runner_next_plan(self), &shape);
+    *plan.header = shape;
+    plan_pad(&plan, 0, 0);
+    TRY(runner_launch(self));
+    TRY(device_finish(self->dev, timeout));
+    self->finished++;
+    return comm_check(self->team);
+}
+
+static shoal_status capture(runner *self, int bucket) {
+    plan_header shape = largest_shape(&self->limits, bucket, 1);
+    TRY(device_capture_begin(self->dev));
+    compute(self, &shape);
+    shoal_status status = device_capture_end(self->dev, &self->graphs[bucket]);
+    TRY(comm_check(self->team));
+    return status;
+}
+
+shoal_status runner_warm_up(runner *self, double timeout) {
+    const engine_limits *limits = &self->limits;
+    if (self->dev->kind == DEVICE_CPU)
+        return device_finish(self->dev, timeout);
+    plan_header prefill = largest_shape(limits, limits->max_rows, limits->max_rows);
+    prefill.max_length = MIN(limits->max_context, limits->max_rows);
+    TRY(run_padding(self, prefill, timeout));
+    plan_header decode = largest_shape(limits, 1, 1);
+    TRY(run_padding(self, decode, timeout));
+    if (!limits->graphs)
+        return SHOAL_OK;
+    self->graphs = NEW(device_graph *, (size_t)limits->slots + 1);
+    for (int rows = 1; rows <= limits->slots; rows = limits_bucket(limits, rows) + 1)
+        TRY(capture(self, limits_bucket(limits, rows)));
+    decode.kind = PLAN_GRAPH;
+    return run_padding(self, decode, timeout);
+}
+
+int runner_in_flight(const runner *self) {
+    return (int)(self->launched - self->finished);
+}
+
+void *runner_next_plan(runner *self) {
+    return self->stages[self->launched % STEPS_IN_FLIGHT].plan;
+}
+
+static void copy_spans(runner *self, const copy_span *spans, int count) {
+    if (count)
+        op_copy_spans(self->dev, &(copy_spans_args){count, spans});
+}
+
+shoal_status runner_launch(runner *self) {
+    int index = (int)(self->launched++ % STEPS_IN_FLIGHT);
+    staging *stage = &self->stages[index];
+    stage->launched = clock_seconds();
+    const plan_header *header = stage->plan;
+    step_plan plan = plan_at(stage->plan, header);
+
+    // Spans hold this rank's addresses, so they are not part of the plan; they travel behind it.
+    size_t bytes = plan_bytes(header);
+    copy_span *spans = (copy_span *)((char *)stage->plan + bytes);
+    int restoring = 0, saving = 0;
+    for (int i = 0; i < header->restores; i++)
+        restoring += store_restore_spans(&self->store, plan.restores[i], spans + restoring);
+    for (int i = 0; i < header->saves; i++)
+        saving += store_save_spans(&self->store, plan.saves[i], spans + restoring + saving);
+    device_copy(self->dev, self->plan, stage->plan,
+                bytes + (size_t)(restoring + saving) * sizeof *spans);
+
+    const copy_span *uploaded = (const copy_span *)(self->plan + bytes);
+    copy_spans(self, uploaded, restoring);
+    if (header->kind == PLAN_GRAPH)
+        device_graph_launch(self->dev, self->graphs[header->rows]);
+    else
+        compute(self, header);
+    copy_spans(self, uploaded + restoring, saving);
+
+    if (self->network->shard.rank == 0)
+        device_copy(self->dev, stage->results, self->results,
+                    (size_t)header->outputs * sizeof *self->results);
+    if (stage->logits)
+        device_copy(self->dev, stage->logits, self->logits, logits_bytes(self, header->outputs));
+    device_mark(self->dev, index);
+    if (self->dev->failure != SHOAL_OK)
+        return FAIL(self->dev->failure, "%s", self->dev->failure_message);
+    return comm_check(self->team);
+}
+
+shoal_status runner_poll(runner *self, bool *done, step_outcome *outcome) {
+    int index = (int)(self->finished % STEPS_IN_FLIGHT);
+    TRY(device_poll(self->dev, index, done));
+    TRY(comm_check(self->team));
+    if (!*done)
+        return SHOAL_OK;
+    const staging *stage = &self->stages[index];
+    *outcome = (step_outcome){plan_at(stage->plan, stage->plan), stage->results, stage->logits,
+                              stage->launched};
+    self->finished++;
+    return SHOAL_OK;
+}

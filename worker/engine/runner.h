@@ -1,0 +1,41 @@
+// Carries out plans on one rank's device, up to STEPS_IN_FLIGHT at a time. In order: runner_open,
+// commit the buffers and bind the model, runner_measure, runner_prepare, then steps.
+#pragma once
+
+#include "worker/engine/plan.h"
+#include "worker/models/model.h"
+
+typedef struct runner runner;
+
+// What a finished step leaves on the host. It lasts until runner_next_plan is written to.
+typedef struct step_outcome {
+    step_plan plan;
+    const sample_result *results; // [outputs]
+    const float *logits; // with all_logits, on the team's first rank: [ranks][outputs][vocab_shard]
+    double launched;     // clock_seconds() when the launch began
+} step_outcome;
+
+// Lists its buffers, for limits that runner_prepare may lower. The model has been declared.
+runner *runner_open(model *network, device *dev, comm *team, const engine_limits *most,
+                    device_arena *buffers);
+// After the device has finished. Takes NULL.
+void runner_close(runner *self);
+
+// Finds the scratch that the largest steps need, and leaves it in dev->scratch_wanted.
+// `imposed` may be NULL.
+shoal_status runner_measure(runner *self, const imposed_picks *imposed);
+
+// Allocates the scratch and the model's state; `poison` fills both with NaN.
+shoal_status runner_prepare(runner *self, const engine_limits *limits, bool poison);
+
+// On a GPU, loads the kernels and captures the graphs. Every rank of the team takes part.
+shoal_status runner_warm_up(runner *self, double timeout);
+
+int runner_in_flight(const runner *self);
+
+// Where the next plan is to be written, once fewer than STEPS_IN_FLIGHT steps are in flight.
+void *runner_next_plan(runner *self);
+shoal_status runner_launch(runner *self);
+
+// If the oldest step in flight has finished, sets *done and *outcome, and counts it out.
+shoal_status runner_poll(runner *self, bool *done, step_outcome *outcome);

@@ -1,0 +1,372 @@
+#include "worker/engine/scheduler.h"
+
+#include "worker/engine/sequence.h"
+
+#include <assert.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef struct awaited_sample {
+    sequence *owner;
+    int output;
+} awaited_sample;
+
+typedef ARRAY(awaited_sample) awaited_list;
+
+struct scheduler {
+    engine_limits limits;
+    cache cache;
+    sequence_list waiting; // the next to be admitted first
+    sequence_list running; // in order of admission; the last is the first to be pre-empted
+    ARRAY(int) free_slots;
+    step_plan draft; // the step being planned, with every array at its full size
+    awaited_list awaited[STEPS_IN_FLIGHT];
+    uint64_t planned_steps, completed_steps, preemptions;
+};
+
+scheduler *scheduler_open(const engine_limits *limits) {
+    assert(limits->slots <= limits->max_rows && limits_page_stride(limits) <= limits->cache.pages);
+    scheduler *self = NEW(scheduler, 1);
+    self->limits = *limits;
+    cache_open(&self->cache, limits->cache);
+    TAILQ_INIT(&self->waiting.all);
+    TAILQ_INIT(&self->running.all);
+    for (int slot = limits->slots - 1; slot >= 0; slot--)
+        ARRAY_PUSH(&self->free_slots, slot);
+    plan_header capacity = plan_capacity(limits);
+    self->draft = plan_at(memory_zeroed(1, plan_bytes(&capacity)), &capacity);
+    return self;
+}
+
+static void list_remove(sequence_list *list, sequence *item) {
+    TAILQ_REMOVE(&list->all, item, link);
+    list->count--;
+}
+
+static void list_append(sequence_list *list, sequence *item) {
+    TAILQ_INSERT_TAIL(&list->all, item, link);
+    list->count++;
+}
+
+// Not while a step is being drafted with rows of this sequence: they are not computed yet.
+static void share_progress(scheduler *self, sequence *item) {
+    cache_share(&self->cache, &item->claim, item->asked.tokens.items,
+                MIN(item->planned, sequence_length(item)));
+}
+
+static void stop_running(scheduler *self, sequence *item) {
+    share_progress(self, item);
+    cache_release(&self->cache, &item->claim);
+    ARRAY_PUSH(&self->free_slots, item->slot);
+    list_remove(&self->running, item);
+}
+
+static void free_if_unused(sequence *item) {
+    if (item->phase != SEQUENCE_ENDED || item->in_flight)
+        return;
+    request_clear(&item->asked);
+    cache_claim_free(&item->claim);
+    free(item);
+}
+
+static void retire(scheduler *self, sequence *item) {
+    if (item->phase == SEQUENCE_RUNNING)
+        stop_running(self, item);
+    else
+        list_remove(&self->waiting, item);
+    item->phase = SEQUENCE_ENDED;
+}
+
+static void cancel(scheduler *self, sequence *item) {
+    retire(self, item);
+    free_if_unused(item);
+}
+
+static void fail_event(request_event *event, shoal_status status, const char *message) {
+    event->finish = FINISH_ERROR;
+    event->status = status;
+    snprintf(event->message, sizeof event->message, "%s", message);
+}
+
+static request_event next_event(const request *asked) {
+    return (request_event){.id = asked->id,
+                           .epoch = asked->epoch,
+                           .offset = (int)((int64_t)asked->tokens.count - asked->prompt_length),
+                           .logprobs = asked->logprobs,
+                           .top_count = (int)asked->top_count};
+}
+
+void scheduler_submit(scheduler *self, request *asked, event_list *events) {
+    shoal_status status = request_check(asked, self->limits.vocab_size, self->limits.max_context);
+    if (status != SHOAL_OK) {
+        request_event refusal = next_event(asked);
+        fail_event(&refusal, status, status_message());
+        ARRAY_PUSH(events, refusal);
+        request_clear(asked);
+        return;
+    }
+    sequence *item = NEW(sequence, 1);
+    *item = (sequence){.asked = *asked, .cached_tokens = -1};
+    *asked = (request){0};
+    list_append(&self->waiting, item);
+}
+
+static sequence *list_find(const sequence_list *list, uint64_t id) {
+    sequence *item = TAILQ_FIRST(&list->all);
+    while (item && item->asked.id != id)
+        item = TAILQ_NEXT(item, link);
+    return item;
+}
+
+void scheduler_cancel(scheduler *self, uint64_t id) {
+    sequence *item = list_find(&self->running, id);
+    if (item || (item = list_find(&self->waiting, id)))
+        cancel(self, item);
+}
+
+static void cancel_list(scheduler *self, const sequence_list *list) {
+    for (sequence *item = TAILQ_FIRST(&list->all), *next; item; item = next) {
+        next = TAILQ_NEXT(item, link);
+        cancel(self, item);
+    }
+}
+
+void scheduler_cancel_all(scheduler *self) {
+    cancel_list(self, &self->running);
+    cancel_list(self, &self->waiting);
+}
+
+static int rows_left(const scheduler *self) {
+    return self->limits.max_rows - self->draft.header->rows;
+}
+
+static void add_output(scheduler *self, const sequence *item, int row, bool sampled) {
+    const request *asked = &item->asked;
+    int output = self->draft.header->outputs++;
+    self->draft.output_rows[output] = row;
+    self->draft.samples[output] = (sample_request){
+        .seed = asked->seed,
+        .row = sampled ? row : -1,
+        .top_k = asked->top_k < self->limits.vocab_size ? (int32_t)asked->top_k : 0,
+        .top_p = asked->top_p,
+        .temperature = asked->temperature,
+        .top_count = (int32_t)asked->top_count,
+    };
+}
+
+static void map_pages(scheduler *self, sequence *item, int length) {
+    int first = item->slot * limits_page_stride(&self->limits);
+    for (; item->mapped_pages * self->limits.cache.page_tokens < length; item->mapped_pages++)
+        self->draft.updates[self->draft.header->updates++] =
+            (page_update){first + item->mapped_pages, item->claim.pages.items[item->mapped_pages]};
+}
+
+// Adds the sequence's rows up to position `end`, for which it has pages.
+static void add_rows(scheduler *self, sequence *item, int end) {
+    plan_header *header = self->draft.header;
+    int first = item->planned;
+    bool samples = end >= item->prefill_end;
+    for (int position = first; position < end; position++) {
+        int32_t token =
+            position < item->prefill_end ? item->asked.tokens.items[position] : TOKEN_FROM_CURSOR;
+        int ahead = end - 1 - position, row = header->rows++;
+        self->draft.rows[row] =
+            (planned_row){token, {position, item->slot, position - first, ahead}};
+        if (ahead == 0 || self->limits.all_logits)
+            add_output(self, item, row, samples && ahead == 0);
+    }
+    if (samples) {
+        ARRAY_PUSH(&self->awaited[self->planned_steps % STEPS_IN_FLIGHT],
+                   (awaited_sample){item, header->outputs - 1});
+        item->in_flight++;
+    }
+    map_pages(self, item, end);
+    int snapshot = cache_take_snapshot(&self->cache, &item->claim, end);
+    if (snapshot != NO_BLOCK)
+        self->draft.saves[header->saves++] = (ring_copy){item->slot, snapshot, end};
+    item->planned = end;
+    header->sequences++;
+    header->max_run = MAX(header->max_run, end - first);
+    header->max_length = MAX(header->max_length, end);
+}
+
+// Its pages stay in the prefix cache for as long as nobody needs them, so little may be lost.
+static void preempt(scheduler *self, sequence *item) {
+    stop_running(self, item);
+    item->phase = SEQUENCE_WAITING;
+    TAILQ_INSERT_HEAD(&self->waiting.all, item, link);
+    self->waiting.count++;
+    self->preemptions++;
+}
+
+// False if the sequence was the youngest, and had to give way itself.
+static bool find_room_for_row(scheduler *self, sequence *item) {
+    while (!cache_extend(&self->cache, &item->claim, item->planned + 1)) {
+        sequence *youngest = TAILQ_LAST(&self->running.all, sequence_head);
+        preempt(self, youngest);
+        if (youngest == item)
+            return false;
+    }
+    return true;
+}
+
+// Only these rows need new pages. They go first and oldest first, so no victim is in the draft.
+static void plan_decoding(scheduler *self) {
+    for (sequence *item = TAILQ_FIRST(&self->running.all); item; item = TAILQ_NEXT(item, link)) {
+        if (item->planned < item->prefill_end ||
+            sequence_length(item) + item->in_flight >= sequence_limit(item))
+            continue;
+        if (!find_room_for_row(self, item))
+            return;
+        add_rows(self, item, item->planned + 1);
+    }
+}
+
+static void plan_chunk(scheduler *self, sequence *item) {
+    int end = MIN(item->prefill_end, item->planned + rows_left(self));
+    add_rows(self, item, cache_cut(&self->cache, &item->claim, item->planned, end));
+}
+
+// Of requests that arrive together with one prefix, the first computes it and the others wait.
+static bool should_wait_to_share(const scheduler *self, const sequence *item, cache_hit hit) {
+    const sequence *other = TAILQ_FIRST(&self->running.all);
+    while (other && !cache_will_share(&self->cache, &item->claim, hit, &other->claim))
+        other = TAILQ_NEXT(other, link);
+    return other != NULL;
+}
+
+static bool admit(scheduler *self, sequence *item, int *cached_pages_left) {
+    // One that was pre-empted may have a token still to come.
+    if (item->in_flight || !self->free_slots.count)
+        return false;
+    int length = sequence_length(item);
+    cache_hit hit = cache_look_up(&self->cache, &item->claim, item->asked.tokens.items, length);
+    *cached_pages_left -= hit.length / self->limits.cache.page_tokens;
+    // A spare page for each that runs, or this one would soon be pre-empted.
+    if (*cached_pages_left < 0 || should_wait_to_share(self, item, hit) ||
+        !cache_admit(&self->cache, &item->claim, hit, length, self->running.count))
+        return false;
+
+    list_remove(&self->waiting, item);
+    list_append(&self->running, item);
+    item->phase = SEQUENCE_RUNNING;
+    item->slot = self->free_slots.items[--self->free_slots.count];
+    item->prefill_end = length;
+    item->planned = hit.length;
+    item->mapped_pages = 0;
+    if (item->cached_tokens < 0)
+        item->cached_tokens = (int)MIN(hit.length, item->asked.prompt_length);
+    if (hit.snapshot != NO_BLOCK)
+        self->draft.restores[self->draft.header->restores++] =
+            (ring_copy){item->slot, hit.snapshot, hit.length};
+    return true;
+}
+
+static void plan_prompts(scheduler *self) {
+    sequence *item = TAILQ_FIRST(&self->running.all);
+    for (; item && rows_left(self); item = TAILQ_NEXT(item, link))
+        if (item->planned < item->prefill_end)
+            plan_chunk(self, item);
+    int cached_pages_left = limits_cached_pages(&self->limits);
+    while (rows_left(self) && (item = TAILQ_FIRST(&self->waiting.all)) &&
+           admit(self, item, &cached_pages_left))
+        plan_chunk(self, item);
+}
+
+bool scheduler_plan(scheduler *self, void *plan) {
+    if (self->planned_steps - self->completed_steps == STEPS_IN_FLIGHT)
+        return false;
+    for (sequence *item = TAILQ_FIRST(&self->running.all); item; item = TAILQ_NEXT(item, link))
+        share_progress(self, item);
+    plan_header *header = self->draft.header;
+    *header = (plan_header){.kind = PLAN_EAGER};
+    plan_decoding(self);
+    plan_prompts(self);
+    if (!header->rows)
+        return false;
+    if (self->limits.graphs && header->max_run == 1) {
+        header->kind = PLAN_GRAPH;
+        header->rows = header->outputs = limits_bucket(&self->limits, header->sequences);
+        plan_pad(&self->draft, header->sequences, header->sequences);
+    }
+    plan_pack(&self->draft, plan);
+    self->planned_steps++;
+    return true;
+}
+
+static bool is_stop_token(const request *asked, int32_t token) {
+    for (size_t i = 0; i < asked->stop_tokens.count; i++)
+        if (asked->stop_tokens.items[i] == token)
+            return true;
+    return false;
+}
+
+static request_event take_sample(scheduler *self, sequence *item, const sample_result *sample) {
+    request_event event = next_event(&item->asked);
+    event.cached_tokens = item->cached_tokens;
+    if (isnan(sample->logprob)) {
+        fail_event(&event, SHOAL_INTERNAL, "the model's logits for this request are not finite");
+    } else if (item->asked.max_tokens == 0) {
+        event.finish = FINISH_LENGTH;
+    } else {
+        ARRAY_PUSH(&item->asked.tokens, sample->token);
+        event.has_token = true;
+        event.sample = *sample;
+        if (is_stop_token(&item->asked, sample->token))
+            event.finish = FINISH_STOP;
+        else if (sequence_length(item) == sequence_limit(item))
+            event.finish = FINISH_LENGTH;
+    }
+    if (event.finish != FINISH_NOT_YET)
+        retire(self, item);
+    if (event.finish == FINISH_ERROR)
+        cache_withdraw(&self->cache, &item->claim);
+    return event;
+}
+
+void scheduler_complete(scheduler *self, const sample_result *results, event_list *events) {
+    assert(self->completed_steps < self->planned_steps);
+    awaited_list *awaited = &self->awaited[self->completed_steps++ % STEPS_IN_FLIGHT];
+    for (size_t i = 0; i < awaited->count; i++) {
+        sequence *item = awaited->items[i].owner;
+        item->in_flight--;
+        if (item->phase != SEQUENCE_ENDED)
+            ARRAY_PUSH(events, take_sample(self, item, &results[awaited->items[i].output]));
+        free_if_unused(item);
+    }
+    awaited->count = 0;
+}
+
+scheduler_load scheduler_measure(const scheduler *self) {
+    return (scheduler_load){.steps = self->completed_steps,
+                            .preemptions = self->preemptions,
+                            .running = self->running.count,
+                            .waiting = self->waiting.count,
+                            .free_pages = self->cache.pages.idle};
+}
+
+shoal_status scheduler_audit(const scheduler *self) {
+    if (self->running.count + (int)self->free_slots.count != self->limits.slots)
+        return FAIL(SHOAL_INTERNAL, "of %d slots, %d are in use and %zu are free",
+                    self->limits.slots, self->running.count, self->free_slots.count);
+    const cache_claim **claims = NEW(const cache_claim *, (size_t)self->limits.slots);
+    int count = 0;
+    for (sequence *item = TAILQ_FIRST(&self->running.all); item; item = TAILQ_NEXT(item, link))
+        claims[count++] = &item->claim;
+    shoal_status status = cache_audit(&self->cache, claims, count);
+    free(claims);
+    return status;
+}
+
+void scheduler_close(scheduler *self) {
+    scheduler_cancel_all(self);
+    while (self->completed_steps < self->planned_steps)
+        scheduler_complete(self, NULL, NULL); // it has no living sequence to read a result for
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++)
+        free(self->awaited[i].items);
+    cache_close(&self->cache);
+    free(self->free_slots.items);
+    free(self->draft.header);
+    free(self);
+}

@@ -1,0 +1,40 @@
+// Inside the scheduler: a request, and how far it has come.
+#pragma once
+
+#include "worker/cache/cache.h"
+#include "worker/engine/request.h"
+
+#include <sys/queue.h>
+
+typedef enum sequence_phase {
+    SEQUENCE_WAITING,
+    SEQUENCE_RUNNING, // it has a slot and pages
+    SEQUENCE_ENDED,   // kept only until its samples in flight have come back
+} sequence_phase;
+
+typedef struct sequence {
+    request asked; // its tokens grow as they are sampled
+    sequence_phase phase;
+    TAILQ_ENTRY(sequence) link;
+    cache_claim claim;
+    int slot;
+    int prefill_end;   // tokens known on admission; later rows take theirs from the device
+    int planned;       // positions that are cached, or in some step
+    int mapped_pages;  // of its pages, those that some step enters in the page table
+    int in_flight;     // samples planned and not yet back
+    int cached_tokens; // of the prompt, at the first admission; -1 before it
+} sequence;
+
+typedef struct sequence_list {
+    TAILQ_HEAD(sequence_head, sequence) all;
+    int count;
+} sequence_list;
+
+static inline int sequence_length(const sequence *item) {
+    return (int)item->asked.tokens.count;
+}
+
+// The length at which it has max_tokens.
+static inline int sequence_limit(const sequence *item) {
+    return (int)(item->asked.prompt_length + item->asked.max_tokens);
+}

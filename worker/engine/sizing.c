@@ -1,0 +1,119 @@
+#include "worker/engine/sizing.h"
+
+#include <inttypes.h>
+
+enum {
+    CPU_ROWS = 256,
+    GPU_ROWS = 4096,
+    CPU_SLOTS = 32,
+    GPU_SLOTS = 256,
+    CPU_CACHE_TOKENS = 32 << 10,
+    GPU_CACHE_PAGES = 1 << 20, // bounds the host's accounts when pages are tiny
+    MOST_PAGES = 1 << 26,
+    TOKENS_PER_SNAPSHOT = 512,
+    LEAST_SNAPSHOTS = 32,
+    LEAST_CONTEXT = 256, // a cache that is cut to less than this is of no use
+    RING_SHARE = 4,      // rings and snapshots each take at most this part of the room, by default
+};
+
+size_text size_describe(size_t bytes) {
+    size_text size;
+    if (bytes >= 1 << 30)
+        snprintf(size.text, sizeof size.text, "%.2f GiB", (double)bytes / (1 << 30));
+    else
+        snprintf(size.text, sizeof size.text, "%.1f MiB", (double)bytes / (1 << 20));
+    return size;
+}
+
+static int64_t given_or(int64_t given, int64_t otherwise) {
+    return given ? given : otherwise;
+}
+
+engine_limits sizing_of_steps(const settings *options, device_kind kind) {
+    bool gpu = kind == DEVICE_CUDA;
+    int rows = (int)given_or(options->max_rows, gpu ? GPU_ROWS : CPU_ROWS);
+    int slots = (int)given_or(options->max_sequences, gpu ? GPU_SLOTS : CPU_SLOTS);
+    if (!options->max_rows)
+        rows = MAX(rows, slots);
+    return (engine_limits){.max_rows = rows,
+                           .slots = MIN(slots, rows),
+                           .graphs = gpu && !options->no_graphs,
+                           .all_logits = options->record_logits != NULL};
+}
+
+static void cut_context_to_cache(engine_limits *limits) {
+    int64_t tokens = (int64_t)limits->cache.pages * limits->cache.page_tokens;
+    limits->max_context = (int)MIN(limits->max_context, tokens);
+}
+
+shoal_status sizing_of_cache(const settings *options, device_kind kind, const model *network,
+                             engine_limits *limits) {
+    if (options->max_context > network->max_context)
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "--max-context %" PRId64 " is past the model's own limit of %d tokens",
+                    options->max_context, network->max_context);
+    if (options->cache_tokens && options->cache_tokens < options->max_context)
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "--cache-tokens %" PRId64 " cannot hold one request of --max-context %" PRId64,
+                    options->cache_tokens, options->max_context);
+    int64_t page_tokens = network->state.page_tokens;
+    int64_t usual = kind == DEVICE_CUDA ? GPU_CACHE_PAGES * page_tokens : CPU_CACHE_TOKENS;
+    int64_t tokens = given_or(options->cache_tokens, MAX(usual, options->max_context));
+    cache_shape *shape = &limits->cache;
+    *shape = (cache_shape){.page_tokens = (int)page_tokens,
+                           .pages = (int)MIN(CEIL_DIV(tokens, page_tokens), MOST_PAGES),
+                           .reuses_prefixes = !options->no_prefix_cache,
+                           .needs_snapshots = state_costs_of(&network->state).snapshot > 0};
+    if (shape->reuses_prefixes && shape->needs_snapshots)
+        shape->snapshots =
+            (int)given_or(options->snapshots, MAX(tokens / TOKENS_PER_SNAPSHOT, LEAST_SNAPSHOTS));
+    limits->vocab_size = network->vocab_size;
+    limits->max_context = (int)given_or(options->max_context, network->max_context);
+    cut_context_to_cache(limits);
+    return SHOAL_OK;
+}
+
+size_t sizing_state_bytes(state_costs costs, const engine_limits *limits) {
+    return costs.page * (size_t)limits->cache.pages + costs.slot * (size_t)limits->slots +
+           costs.snapshot * (size_t)limits->cache.snapshots;
+}
+
+// At most `count`, and as many things of `bytes` as `room` holds, but no fewer than `least`.
+static int as_many_as_fit(int count, size_t bytes, size_t room, int least) {
+    return bytes ? (int)MIN((size_t)count, MAX(room / bytes, (size_t)least)) : count;
+}
+
+static size_t less(size_t bytes, size_t taken) {
+    return bytes > taken ? bytes - taken : 0;
+}
+
+shoal_status sizing_fit(const settings *options, state_costs costs, memory_budget budget,
+                        engine_limits *limits) {
+    size_t fixed = budget.weights + budget.buffers + budget.scratch;
+    size_t room = less(budget.available, fixed);
+    cache_shape *shape = &limits->cache;
+    int wanted_pages = shape->pages;
+    if (!options->cache_tokens) {
+        int context = (int)given_or(options->max_context, MIN(LEAST_CONTEXT, limits->max_context));
+        shape->pages = CEIL_DIV(context, shape->page_tokens);
+    }
+    size_t spare = less(room, costs.page * (size_t)shape->pages);
+    if (!options->max_sequences)
+        limits->slots = as_many_as_fit(limits->slots, costs.slot, spare / RING_SHARE, 1);
+    if (!options->snapshots)
+        shape->snapshots = as_many_as_fit(shape->snapshots, costs.snapshot, spare / RING_SHARE, 0);
+
+    size_t least = sizing_state_bytes(costs, limits);
+    if (fixed + least > budget.available)
+        return FAIL(SHOAL_RESOURCE_EXHAUSTED,
+                    "too little memory: a rank needs %s (weights %s, working buffers %s, a cache "
+                    "of %" PRId64 " tokens %s) and has %s; use more ranks, or lower --max-rows, "
+                    "--max-sequences, --max-context or --cache-tokens",
+                    size_describe(fixed + least).text, size_describe(budget.weights).text,
+                    size_describe(budget.buffers + budget.scratch).text,
+                    (int64_t)shape->pages * shape->page_tokens, size_describe(least).text,
+                    size_describe(budget.available).text);
+    shape->pages += as_many_as_fit(wanted_pages - shape->pages, costs.page, room - least, 0);
+    cut_context_to_cache(limits);
+    return SHOAL_OK;
+}

@@ -1,0 +1,1 @@
+shoal_folder(worker_link USES proto worker_engine)

@@ -1,0 +1,325 @@
+#include "worker/link/link.h"
+
+#include "common/clock.h"
+#include "common/log.h"
+#include "proto/sockets.h"
+#include "worker/link/messages.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+#include <zmq.h>
+
+enum {
+    LEAVE_LINGER_MS = 200
+};
+
+// What the engine last told the link's thread.
+typedef struct team_report {
+    bool ready, closing;
+    engine_limits limits;
+    scheduler_load load;
+    uint64_t loaded, to_load;
+} team_report;
+
+struct coordinator_link {
+    team_identity team;
+    double timeout;
+    pthread_t thread;
+    int wake; // an eventfd, written when there is something to send
+
+    pthread_mutex_t lock; // guards this group
+    pthread_cond_t arrived;
+    team_report report;
+    event_list events;
+    command_list commands;
+    bool ended;
+    shoal_status end_status;
+    char end_message[STATUS_MESSAGE_BYTES];
+
+    // The thread's own, while it runs.
+    void *context, *socket;
+    wire_arena arena;
+    event_list sending;
+    uint64_t epoch;
+    bool registered, registered_ready;
+    double last_heard, next_heartbeat;
+};
+
+#define SWAP(type, a, b)                                                                           \
+    do {                                                                                           \
+        type held = (a);                                                                           \
+        (a) = (b);                                                                                 \
+        (b) = held;                                                                                \
+    } while (0)
+
+// The first cause stands.
+static void end_with(coordinator_link *link, shoal_status status) {
+    pthread_mutex_lock(&link->lock);
+    if (!link->ended) {
+        link->ended = true;
+        link->end_status = status;
+        snprintf(link->end_message, sizeof link->end_message, "%s", status_message());
+    }
+    pthread_cond_signal(&link->arrived);
+    pthread_mutex_unlock(&link->lock);
+}
+
+static void send_message(coordinator_link *link, Worker__FromTeam *message) {
+    message->version = WIRE_WORKER_VERSION;
+    message->epoch = link->epoch;
+    shoal_status status = wire_send(link->socket, NULL, &message->base);
+    if (status != SHOAL_OK)
+        end_with(link, FAIL(status, "cannot reach the coordinator: %s", status_message()));
+}
+
+#define SEND(link, field, CASE, body)                                                              \
+    do {                                                                                           \
+        Worker__FromTeam message = WORKER__FROM_TEAM__INIT;                                        \
+        message.body_case = WORKER__FROM_TEAM__BODY_##CASE;                                        \
+        message.field = (body);                                                                    \
+        send_message(link, &message);                                                              \
+    } while (0)
+
+static void send_heartbeat(coordinator_link *link, const team_report *report) {
+    if (!report->ready && report->to_load) {
+        Worker__Progress progress = WORKER__PROGRESS__INIT;
+        progress.done = report->loaded;
+        progress.total = report->to_load;
+        SEND(link, progress, PROGRESS, &progress);
+    }
+    Worker__Heartbeat beat = WORKER__HEARTBEAT__INIT;
+    beat.step = report->load.steps;
+    beat.running = (uint32_t)report->load.running;
+    beat.waiting = (uint32_t)report->load.waiting;
+    beat.free_pages = (uint32_t)report->load.free_pages;
+    beat.preemptions = report->load.preemptions;
+    SEND(link, heartbeat, HEARTBEAT, &beat);
+    link->next_heartbeat = clock_seconds() + WIRE_HEARTBEAT_SECONDS;
+}
+
+// False once the link is being closed.
+static bool send_what_is_due(coordinator_link *link) {
+    pthread_mutex_lock(&link->lock);
+    team_report report = link->report;
+    SWAP(event_list, link->events, link->sending);
+    pthread_mutex_unlock(&link->lock);
+
+    if (!link->registered || report.ready != link->registered_ready) {
+        SEND(link, registration, REGISTRATION,
+             registration_message(&link->arena, &link->team, report.ready ? &report.limits : NULL));
+        link->registered = true;
+        link->registered_ready = report.ready;
+        link->next_heartbeat = 0;
+    }
+    if (link->sending.count)
+        SEND(link, outputs, OUTPUTS, outputs_message(&link->arena, &link->sending, link->epoch));
+    link->sending.count = 0;
+    if (clock_seconds() >= link->next_heartbeat)
+        send_heartbeat(link, &report);
+    wire_arena_clear(&link->arena);
+    return !report.closing;
+}
+
+static void pass_on(coordinator_link *link, command_kind kind, request asked) {
+    pthread_mutex_lock(&link->lock);
+    ARRAY_PUSH(&link->commands, (link_command){kind, asked});
+    pthread_cond_signal(&link->arrived);
+    pthread_mutex_unlock(&link->lock);
+}
+
+static void begin_epoch(coordinator_link *link) {
+    randombytes_buf(&link->epoch, sizeof link->epoch);
+    link->epoch |= 1;
+    link->registered = false;
+}
+
+static void obey(coordinator_link *link, const Worker__ToTeam *message) {
+    switch (message->body_case) {
+    case WORKER__TO_TEAM__BODY_SUBMIT:
+        pass_on(link, COMMAND_SUBMIT, request_from_submit(message->submit, link->epoch));
+        break;
+    case WORKER__TO_TEAM__BODY_CANCEL:
+        pass_on(link, COMMAND_CANCEL, (request){.id = message->cancel->request_id});
+        break;
+    case WORKER__TO_TEAM__BODY_REGISTER_AGAIN:
+        log_warning("the coordinator has lost this team: dropping its requests and registering");
+        pass_on(link, COMMAND_CANCEL_ALL, (request){0});
+        begin_epoch(link);
+        break;
+    case WORKER__TO_TEAM__BODY_SHUTDOWN:
+        end_with(link,
+                 FAIL((shoal_status)message->shutdown->status, "%s", message->shutdown->message));
+        break;
+    default:
+        break;
+    }
+}
+
+static void receive_what_waits(coordinator_link *link) {
+    shoal_status status;
+    do {
+        Worker__ToTeam *message;
+        status =
+            wire_receive(link->socket, NULL, &link->arena, &worker__to_team__descriptor, &message);
+        if (status == SHOAL_OK && message->epoch == link->epoch) {
+            link->last_heard = clock_seconds();
+            obey(link, message);
+        } else if (status != SHOAL_OK && status != SHOAL_NOT_FOUND) {
+            end_with(link, FAIL(status, "cannot read the coordinator: %s", status_message()));
+        }
+        wire_arena_clear(&link->arena);
+    } while (status == SHOAL_OK);
+    if (clock_seconds() - link->last_heard > link->timeout)
+        end_with(link, FAIL(SHOAL_UNAVAILABLE, "the coordinator has not answered for %g s",
+                            link->timeout));
+}
+
+static void *run_link(void *argument) {
+    coordinator_link *link = argument;
+    while (send_what_is_due(link)) {
+        zmq_pollitem_t sources[] = {{.socket = link->socket, .events = ZMQ_POLLIN},
+                                    {.fd = link->wake, .events = ZMQ_POLLIN}};
+        double seconds = MAX(link->next_heartbeat - clock_seconds(), 0);
+        zmq_poll(sources, COUNT_OF(sources), (long)(seconds * 1000) + 1);
+        eventfd_t ignored;
+        if (sources[1].revents)
+            eventfd_read(link->wake, &ignored);
+        receive_what_waits(link);
+    }
+    return NULL;
+}
+
+static shoal_status find_coordinator(const char *given, double timeout, run_dir_access *access) {
+    char *path;
+    TRY(run_dir_choose(given, &path));
+    double deadline = clock_seconds() + timeout;
+    shoal_status status;
+    while ((status = run_dir_read(path, RUN_DIR_WORKERS, access)) == SHOAL_UNAVAILABLE &&
+           clock_seconds() < deadline)
+        clock_sleep(0.02);
+    free(path);
+    if (status == SHOAL_UNAVAILABLE)
+        return FAIL(status, "waited %g s for a coordinator: %s", timeout, status_message());
+    return status;
+}
+
+static void free_link(coordinator_link *link) {
+    if (link->socket)
+        zmq_close(link->socket);
+    while (link->context && zmq_ctx_term(link->context) != 0 && errno == EINTR) {
+    }
+    if (link->wake >= 0)
+        close(link->wake);
+    for (size_t i = 0; i < link->commands.count; i++)
+        request_clear(&link->commands.items[i].asked);
+    free(link->commands.items);
+    free(link->events.items);
+    free(link->sending.items);
+    wire_arena_free(&link->arena);
+    pthread_cond_destroy(&link->arrived);
+    pthread_mutex_destroy(&link->lock);
+    free(link);
+}
+
+static shoal_status start(coordinator_link *link, const run_dir_access *access) {
+    if ((link->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
+        !(link->context = zmq_ctx_new()))
+        return FAIL(SHOAL_INTERNAL, "cannot connect to the coordinator: %s", strerror(errno));
+    TRY(wire_connect(link->context, access, &link->socket));
+    begin_epoch(link);
+    link->last_heard = clock_seconds();
+    int error = pthread_create(&link->thread, NULL, run_link, link);
+    return error ? FAIL(SHOAL_INTERNAL, "cannot start a thread: %s", strerror(error)) : SHOAL_OK;
+}
+
+shoal_status link_open(const char *run_dir_path, const team_identity *team, double timeout,
+                       coordinator_link **opened) {
+    run_dir_access access;
+    TRY(find_coordinator(run_dir_path, timeout, &access));
+    coordinator_link *link = NEW(coordinator_link, 1);
+    link->team = *team;
+    link->timeout = timeout;
+    pthread_mutex_init(&link->lock, NULL);
+    pthread_cond_init(&link->arrived, NULL);
+    shoal_status status = start(link, &access);
+    if (status == SHOAL_OK)
+        *opened = link;
+    else
+        free_link(link);
+    return status;
+}
+
+static void unlock_and_wake(coordinator_link *link) {
+    pthread_mutex_unlock(&link->lock);
+    eventfd_write(link->wake, 1);
+}
+
+void link_close(coordinator_link *link, shoal_status status) {
+    if (!link)
+        return;
+    pthread_mutex_lock(&link->lock);
+    link->report.closing = true;
+    unlock_and_wake(link);
+    pthread_join(link->thread, NULL);
+    if (!link->ended) {
+        Worker__Leave leave = WORKER__LEAVE__INIT;
+        leave.status = status;
+        leave.message = status == SHOAL_OK ? "" : (char *)status_message();
+        SEND(link, leave, LEAVE, &leave);
+        int linger = LEAVE_LINGER_MS;
+        zmq_setsockopt(link->socket, ZMQ_LINGER, &linger, sizeof linger);
+    }
+    free_link(link);
+}
+
+void link_report_progress(coordinator_link *link, uint64_t done, uint64_t total) {
+    pthread_mutex_lock(&link->lock);
+    link->report.loaded = done;
+    link->report.to_load = total;
+    pthread_mutex_unlock(&link->lock);
+}
+
+void link_report_ready(coordinator_link *link, const engine_limits *limits) {
+    pthread_mutex_lock(&link->lock);
+    link->report.ready = true;
+    link->report.limits = *limits;
+    link->report.load.free_pages = limits->cache.pages;
+    unlock_and_wake(link);
+}
+
+void link_send(coordinator_link *link, event_list *events, scheduler_load load) {
+    pthread_mutex_lock(&link->lock);
+    link->report.load = load;
+    for (size_t i = 0; i < events->count; i++)
+        ARRAY_PUSH(&link->events, events->items[i]);
+    pthread_mutex_unlock(&link->lock);
+    if (events->count)
+        eventfd_write(link->wake, 1);
+    events->count = 0;
+}
+
+void link_receive(coordinator_link *link, double seconds, command_list *commands) {
+    pthread_mutex_lock(&link->lock);
+    if (seconds > 0 && !link->commands.count && !link->ended) {
+        double until = clock_seconds() + seconds;
+        struct timespec deadline = {(time_t)until, (long)((until - (double)(time_t)until) * 1e9)};
+        pthread_cond_clockwait(&link->arrived, &link->lock, CLOCK_MONOTONIC, &deadline);
+    }
+    SWAP(command_list, link->commands, *commands);
+    pthread_mutex_unlock(&link->lock);
+}
+
+bool link_has_ended(coordinator_link *link, shoal_status *status) {
+    pthread_mutex_lock(&link->lock);
+    bool ended = link->ended;
+    if (ended)
+        *status = FAIL(link->end_status, "%s", link->end_message);
+    pthread_mutex_unlock(&link->lock);
+    return ended;
+}

@@ -1,0 +1,59 @@
+// A leader's connection to the coordinator. A thread of its own registers the team, keeps up the
+// heartbeats and does all the packing, so neither a long step nor a slow socket holds up the other.
+#pragma once
+
+#include "worker/engine/layout.h"
+#include "worker/engine/scheduler.h"
+
+typedef struct coordinator_link coordinator_link;
+
+typedef struct rank_identity {
+    char host[68];
+    char device[128];
+    int32_t pid;
+} rank_identity;
+
+// What it points to outlives the link.
+typedef struct team_identity {
+    const char *group_id;
+    int team_index;
+    group_layout layout;
+    const char *device, *precision;
+    const char *model_name, *model_path, *model_type;
+    int vocab_size;
+    const rank_identity *ranks; // [layout.tp]
+} team_identity;
+
+typedef enum command_kind {
+    COMMAND_SUBMIT,
+    COMMAND_CANCEL, // asked.id alone
+    COMMAND_CANCEL_ALL,
+} command_kind;
+
+typedef struct link_command {
+    command_kind kind;
+    request asked; // the receiver's to clear
+} link_command;
+
+typedef ARRAY(link_command) command_list;
+
+// Waits for a coordinator to appear in the run directory (NULL is the default one), and registers
+// the team as loading. `timeout` bounds, in seconds, that wait and any later silence.
+shoal_status link_open(const char *run_dir_path, const team_identity *team, double timeout,
+                       coordinator_link **opened);
+
+// Tells the coordinator that the team leaves, and why: this thread's message, if `status` is a
+// failure. Takes NULL.
+void link_close(coordinator_link *link, shoal_status status);
+
+void link_report_progress(coordinator_link *link, uint64_t done, uint64_t total);
+void link_report_ready(coordinator_link *link, const engine_limits *limits);
+
+// Sends the events, and empties the list. `load` goes with the next heartbeat.
+void link_send(coordinator_link *link, event_list *events, scheduler_load load);
+
+// Fills the empty list with what has come, after waiting up to `seconds` for something to.
+void link_receive(coordinator_link *link, double seconds, command_list *commands);
+
+// Whether the team is to stop: *status is OK if it was asked to, and otherwise has a message.
+bool link_has_ended(coordinator_link *link, shoal_status *status);

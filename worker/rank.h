@@ -1,0 +1,42 @@
+// One process of a group, and all that it holds.
+#pragma once
+
+#include "worker/engine/recorder.h"
+#include "worker/engine/sizing.h"
+#include "worker/link/link.h"
+
+typedef struct rank {
+    settings options;
+    world job;
+    group_layout layout;
+    json_t *config;
+    model *network;
+    weight_plan *weights;
+    device *dev;
+    int sharers; // ranks that draw on this device's memory, this one among them
+    comm *team;
+    device_arena buffers;
+    imposed_picks *imposed;
+    memory_budget budget;
+    engine_limits limits;
+    runner *steps;
+    struct rank_identity *identities; // [job.size]
+    char group_id[96];
+    // A leader's:
+    coordinator_link *link;
+    recorder *records;
+} rank;
+
+static inline bool rank_leads(const rank *self) {
+    return self->job.rank % self->layout.tp == 0;
+}
+
+// Takes a rank that has its options and its job to where it can run steps. If any rank of the job
+// fails, all do, and one has logged the cause.
+shoal_status rank_start(rank *self);
+
+// Runs steps until the team is to stop, and gives the reason: OK, or a failure with its message.
+// A step that fails, or is late, ends the whole job from within.
+shoal_status rank_serve(rank *self);
+
+void rank_close(rank *self);

@@ -1,0 +1,140 @@
+// The step loop. A leader schedules, hands each plan to its team and runs it; the others obey.
+#include "rank.h"
+
+#include "worker/comm/patience.h"
+
+#include <stdlib.h>
+
+// An idle leader speaks this often, so that its team's wait for a plan can have a deadline.
+#define IDLE_SECONDS 1.0
+
+typedef struct leader {
+    rank *self;
+    scheduler *queue;
+    command_list commands;
+    event_list events;
+    uint64_t audited_steps;
+} leader;
+
+static shoal_status wait_for_step(rank *self, step_outcome *outcome) {
+    for (patience wait = patience_for(self->options.step_timeout, STEP_SPIN);;) {
+        bool done;
+        TRY(runner_poll(self->steps, &done, outcome));
+        if (done)
+            return SHOAL_OK;
+        if (!patience_pause(&wait))
+            return FAIL(SHOAL_DEADLINE_EXCEEDED, "%s did not finish a step in %g s",
+                        self->dev->name, wait.limit);
+    }
+}
+
+static shoal_status wait_for_steps(rank *self, int may_remain) {
+    step_outcome ignored;
+    while (runner_in_flight(self->steps) > may_remain)
+        TRY(wait_for_step(self, &ignored));
+    return SHOAL_OK;
+}
+
+static shoal_status follow(rank *self) {
+    plan_header most = plan_capacity(&self->limits);
+    for (;;) {
+        plan_header *plan = runner_next_plan(self->steps);
+        TRY(comm_listen(self->team, plan, plan_bytes(&most)));
+        if (plan->kind == PLAN_STOP)
+            return wait_for_steps(self, 0);
+        if (plan->kind != PLAN_IDLE)
+            TRY(runner_launch(self->steps));
+        TRY(wait_for_steps(self, plan->kind == PLAN_IDLE ? 0 : STEPS_IN_FLIGHT - 1));
+    }
+}
+
+static shoal_status announce(rank *self, plan_kind kind) {
+    plan_header plan = {.kind = kind};
+    return comm_announce(self->team, &plan, sizeof plan);
+}
+
+static void report(leader *lead) {
+    link_send(lead->self->link, &lead->events, scheduler_measure(lead->queue));
+}
+
+static bool take_commands(leader *lead, double seconds) {
+    link_receive(lead->self->link, seconds, &lead->commands);
+    if (!lead->commands.count)
+        return false;
+    for (size_t i = 0; i < lead->commands.count; i++) {
+        link_command *command = &lead->commands.items[i];
+        if (command->kind == COMMAND_SUBMIT)
+            scheduler_submit(lead->queue, &command->asked, &lead->events);
+        else if (command->kind == COMMAND_CANCEL)
+            scheduler_cancel(lead->queue, command->asked.id);
+        else
+            scheduler_cancel_all(lead->queue);
+    }
+    lead->commands.count = 0;
+    report(lead);
+    return true;
+}
+
+static shoal_status rest(leader *lead) {
+    if (take_commands(lead, MIN(IDLE_SECONDS, lead->self->options.step_timeout / 4)))
+        return SHOAL_OK;
+    uint64_t steps = scheduler_measure(lead->queue).steps;
+    if (steps != lead->audited_steps)
+        TRY(scheduler_audit(lead->queue));
+    lead->audited_steps = steps;
+    return SHOAL_OK;
+}
+
+static shoal_status complete(leader *lead, const step_outcome *outcome) {
+    TRY(recorder_write(lead->self->records, outcome));
+    scheduler_complete(lead->queue, outcome->results, &lead->events);
+    report(lead);
+    return SHOAL_OK;
+}
+
+// Launches a step if there is one, and waits only when there is nothing else to do. A CPU has
+// finished by the time that the launch returns, so there its tokens leave at once.
+static shoal_status advance(leader *lead) {
+    rank *self = lead->self;
+    take_commands(lead, 0);
+    plan_header *plan = runner_next_plan(self->steps);
+    bool launches = scheduler_plan(lead->queue, plan);
+    if (launches) {
+        TRY(comm_announce(self->team, plan, plan_bytes(plan)));
+        TRY(runner_launch(self->steps));
+    } else if (!runner_in_flight(self->steps)) {
+        TRY(announce(self, PLAN_IDLE));
+        return rest(lead);
+    }
+    step_outcome outcome;
+    bool done = true;
+    if (launches)
+        TRY(runner_poll(self->steps, &done, &outcome));
+    else
+        TRY(wait_for_step(self, &outcome));
+    return done ? complete(lead, &outcome) : SHOAL_OK;
+}
+
+static shoal_status lead_team(rank *self) {
+    leader lead = {.self = self, .queue = scheduler_open(&self->limits)};
+    shoal_status status = SHOAL_OK, reason;
+    while (status == SHOAL_OK && !link_has_ended(self->link, &reason))
+        status = advance(&lead);
+    scheduler_close(lead.queue);
+    free(lead.commands.items);
+    free(lead.events.items);
+    TRY(status);
+    TRY(wait_for_steps(self, 0));
+    return announce(self, PLAN_STOP);
+}
+
+shoal_status rank_serve(rank *self) {
+    shoal_status status = rank_leads(self) ? lead_team(self) : follow(self);
+    if (status != SHOAL_OK) {
+        link_close(self->link, status);
+        world_abort();
+    }
+    if (self->link)
+        link_has_ended(self->link, &status);
+    return status;
+}

@@ -1,0 +1,233 @@
+// A rank's start, as stages. After each, the ranks learn whether all have passed it, so none waits
+// in a collective for one that has given up.
+#include "placement.h"
+#include "rank.h"
+
+#include "common/clock.h"
+#include "common/json_file.h"
+#include "worker/tools/imposed_picks.h"
+#include "worker/weights/loader.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static shoal_status open_model(rank *self) {
+    const settings *options = &self->options;
+    if (!options->model)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "--model must name a checkpoint's folder");
+    TRY(json_file_read(options->model, "config.json", &self->config));
+    TRY(model_open(self->config, &self->network));
+    group_layout asked = {(int)options->tp, (int)options->dp};
+    TRY(layout_choose(self->job.size, asked, self->network->max_team, &self->layout));
+    if (!options->random_weights)
+        return weights_from_checkpoint(options->model, &self->weights);
+    self->weights = weights_from_seed((uint64_t)options->weights_seed);
+    return SHOAL_OK;
+}
+
+static shoal_status declare_shard(rank *self) {
+    const settings *options = &self->options;
+    TRY(placement_open_device(options, &self->job, &self->dev, &self->sharers));
+    self->limits = sizing_of_steps(options, self->dev->kind);
+    model_shard shard = {.rank = self->job.rank % self->layout.tp,
+                         .ranks = self->layout.tp,
+                         .exact = options->precision != 0,
+                         .max_rows = self->limits.max_rows,
+                         .max_outputs = limits_outputs(&self->limits)};
+    TRY(model_declare(self->network, shard, self->weights, &self->buffers));
+    TRY(weights_check(self->weights));
+    return sizing_of_cache(options, self->dev->kind, self->network, &self->limits);
+}
+
+// Ranks that differ in any of these would misread each other's messages.
+static shoal_status compare_ranks(rank *self) {
+    static const char *const names[] = {"checkpoint",  "--device",   "--tp",
+                                        "--precision", "--max-rows", "--record-logits",
+                                        "--no-graphs"};
+    typedef uint64_t traits[COUNT_OF(names)];
+    const engine_limits *limits = &self->limits;
+    traits own = {weights_fingerprint(self->weights),
+                  self->dev->kind,
+                  (uint64_t)self->layout.tp,
+                  self->network->shard.exact,
+                  (uint64_t)limits->max_rows,
+                  limits->all_logits,
+                  limits->graphs};
+    traits *all = NEW(traits, (size_t)self->job.size);
+    memcpy(all[self->job.rank], own, sizeof own);
+    world_gather(&self->job, all, sizeof own);
+    size_t same = 0;
+    while (same < COUNT_OF(names) && own[same] == all[0][same])
+        same++;
+    free(all);
+    if (same < COUNT_OF(names))
+        return FAIL(SHOAL_FAILED_PRECONDITION, "rank %d differs from rank 0 in its %s",
+                    self->job.rank, names[same]);
+    return SHOAL_OK;
+}
+
+static void gather_identities(rank *self) {
+    self->identities = NEW(rank_identity, (size_t)self->job.size);
+    rank_identity *own = &self->identities[self->job.rank];
+    gethostname(own->host, sizeof own->host - 1);
+    snprintf(own->device, sizeof own->device, "%s", self->dev->name);
+    own->pid = getpid();
+    world_gather(&self->job, self->identities, sizeof *own);
+    snprintf(self->group_id, sizeof self->group_id, "%s:%d", self->identities[0].host,
+             self->identities[0].pid);
+}
+
+static shoal_status connect_team(rank *self) {
+    gather_identities(self);
+    return comm_open(&self->job, self->layout.tp, self->dev, self->options.step_timeout,
+                     &self->team);
+}
+
+static shoal_status fit_memory(const rank *self, engine_limits *limits) {
+    return sizing_fit(&self->options, state_costs_of(&self->network->state), self->budget, limits);
+}
+
+// Scratch is not known until the weights are in place; all the rest is, and can refuse the start.
+static shoal_status check_memory(rank *self) {
+    self->steps = runner_open(self->network, self->dev, self->team, &self->limits, &self->buffers);
+    self->budget = (memory_budget){
+        .available = placement_memory(&self->options, self->dev, self->sharers),
+        .weights = weights_bytes(self->weights),
+        .buffers = self->buffers.bytes,
+    };
+    engine_limits trial = self->limits;
+    return fit_memory(self, &trial);
+}
+
+static const char *precision_name(const rank *self) {
+    return self->network->shard.exact ? "exact" : "native";
+}
+
+static shoal_status register_team(rank *self) {
+    const settings *options = &self->options;
+    if (self->job.rank == 0)
+        log_info("%s%s; tp %d, dp %d, %s precision, on %s", self->network->description,
+                 options->random_weights ? ", random weights" : "", self->layout.tp,
+                 self->layout.dp, precision_name(self), self->dev->name);
+    if (!rank_leads(self))
+        return SHOAL_OK;
+    team_identity team = {
+        .group_id = self->group_id,
+        .team_index = self->job.rank / self->layout.tp,
+        .layout = self->layout,
+        .device = self->dev->kind == DEVICE_CUDA ? "cuda" : "cpu",
+        .precision = precision_name(self),
+        .model_name = options->served_name ? options->served_name : options->model,
+        .model_path = options->model,
+        .model_type = json_string_value(json_object_get(self->config, "model_type")),
+        .vocab_size = self->network->vocab_size,
+        .ranks = &self->identities[self->job.rank],
+    };
+    TRY(recorder_open(options->record_logits, options->record_steps, team.team_index, self->network,
+                      &self->records));
+    return link_open(options->run_dir, &team, options->coordinator_timeout, &self->link);
+}
+
+static void show_progress(void *context, const load_progress *progress) {
+    rank *self = context;
+    log_write(rank_leads(self) ? LOG_INFO : LOG_DEBUG, "weights: %s", progress->text);
+    if (self->link)
+        link_report_progress(self->link, progress->done_bytes, progress->total_bytes);
+}
+
+static shoal_status load(rank *self) {
+    if (self->options.impose_picks)
+        TRY(imposed_picks_read(self->options.impose_picks, self->network, self->dev,
+                               &self->imposed));
+    TRY(weights_load(self->weights, self->dev, show_progress, self));
+    TRY(arena_commit(&self->buffers, self->dev));
+    if (self->options.poison)
+        device_set_bytes(self->dev, self->buffers.base, 0xff, self->buffers.bytes);
+    self->network->methods->bind(self->network, self->dev);
+    TRY(runner_measure(self->steps, self->imposed));
+    self->budget.scratch = self->dev->scratch_wanted;
+    return fit_memory(self, &self->limits);
+}
+
+static void log_memory(const rank *self) {
+    const engine_limits *limits = &self->limits;
+    const memory_budget *budget = &self->budget;
+    size_t state = sizing_state_bytes(state_costs_of(&self->network->state), limits);
+    log_write(rank_leads(self) ? LOG_INFO : LOG_DEBUG,
+              "memory: weights %s, buffers %s, scratch %s, cache %s, of %s",
+              size_describe(budget->weights).text, size_describe(budget->buffers).text,
+              size_describe(budget->scratch).text, size_describe(state).text,
+              size_describe(budget->available).text);
+    if (self->job.rank != 0)
+        return;
+    log_info("cache: %" PRId64 " tokens in pages of %d, %d snapshots; %d sequences, %d rows a step",
+             (int64_t)limits->cache.pages * limits->cache.page_tokens, limits->cache.page_tokens,
+             limits->cache.snapshots, limits->slots, limits->max_rows);
+    if (!self->options.max_context && limits->max_context < self->network->max_context)
+        log_info("context: cut from the model's %d tokens to the cache's %d",
+                 self->network->max_context, limits->max_context);
+}
+
+// Ranks hold unequal shards, and a page has the same number on all of them.
+static shoal_status allocate_cache(rank *self) {
+    engine_limits *limits = &self->limits;
+    int *shared[] = {&limits->max_context, &limits->slots, &limits->cache.pages,
+                     &limits->cache.snapshots};
+    int64_t least[COUNT_OF(shared)];
+    for (size_t i = 0; i < COUNT_OF(shared); i++)
+        least[i] = *shared[i];
+    world_least(&self->job, least, COUNT_OF(least));
+    for (size_t i = 0; i < COUNT_OF(shared); i++)
+        *shared[i] = (int)least[i];
+    log_memory(self);
+    return runner_prepare(self->steps, limits, self->options.poison);
+}
+
+static shoal_status warm_up(rank *self) {
+    return runner_warm_up(self->steps, self->options.step_timeout);
+}
+
+// The coordinator may have refused the team. A plain request to stop can wait for the serving loop.
+static shoal_status link_status(const rank *self) {
+    shoal_status status = SHOAL_OK;
+    if (self->link)
+        link_has_ended(self->link, &status);
+    return status;
+}
+
+shoal_status rank_start(rank *self) {
+    static shoal_status (*const stages[])(rank *) = {
+        open_model,    declare_shard, compare_ranks,  connect_team, check_memory,
+        register_team, load,          allocate_cache, warm_up,
+    };
+    double began = clock_seconds();
+    for (size_t i = 0; i < COUNT_OF(stages); i++) {
+        shoal_status status = stages[i](self);
+        // Others may be inside a collective that this rank has left, and would not come to agree.
+        bool strands_others = stages[i] == warm_up && self->layout.tp > 1;
+        if (status != SHOAL_OK && strands_others)
+            world_abort();
+        TRY(world_agree(&self->job, status != SHOAL_OK ? status : link_status(self)));
+    }
+    if (self->link)
+        link_report_ready(self->link, &self->limits);
+    if (self->job.rank == 0)
+        log_info("started in %.1f s", clock_seconds() - began);
+    return SHOAL_OK;
+}
+
+void rank_close(rank *self) {
+    link_close(self->link, SHOAL_OK);
+    recorder_close(self->records);
+    runner_close(self->steps);
+    comm_close(self->team);
+    imposed_picks_release(self->imposed, self->network, self->dev);
+    arena_release(&self->buffers, self->dev);
+    weights_close(self->weights);
+    model_close(self->network);
+    device_close(self->dev);
+    json_decref(self->config);
+    free(self->identities);
+}

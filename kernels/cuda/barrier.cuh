@@ -1,7 +1,16 @@
-// mbarriers in shared memory, and the bulk copies that complete on them.
+// Barriers within a block, and the bulk copies that complete on them.
 #pragma once
 
 #include "cuda/primitives.cuh"
+
+// Named barriers: `threads` counts those that arrive and those that wait.
+__device__ __forceinline__ void arrive_at(int barrier, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void wait_at(int barrier, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 struct mbarrier {
     uint64_t state;

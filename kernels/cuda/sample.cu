@@ -4,6 +4,7 @@
 //
 // Top-p needs no sort: a draw that it would not keep is repeated among the tokens above that one
 // (see cpu/sample.c).
+#include "cuda/cluster.cuh"
 #include "cuda/sample_summary.cuh"
 #include "sample_noise.h"
 
@@ -117,16 +118,6 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
     }
 }
 
-__device__ __forceinline__ void cluster_barrier() {
-    __cluster_barrier_arrive();
-    __cluster_barrier_wait();
-}
-
-template <typename T>
-__device__ __forceinline__ const T *in_block(const T *shared, int block) {
-    return static_cast<const T *>(__cluster_map_shared_rank(shared, block));
-}
-
 // The cluster calls visit(logit, token) once for each logit whose key is at least `least`.
 template <typename Visitor>
 __device__ __forceinline__ void for_logits(const sample_job &job, const draw_plan &plan,
@@ -171,10 +162,10 @@ __device__ __forceinline__ summary survey(const sample_job &job, const draw_plan
     own = block_merge(own, plan.coldness);
     if (threadIdx.x == 0)
         of_block = own;
-    cluster_barrier();
+    sync_cluster();
     unsigned lane = threadIdx.x % WARP;
     own = warp_merge(lane < CLUSTER ? *in_block(&of_block, lane) : summary{}, plan.coldness);
-    cluster_barrier();
+    sync_cluster();
     return own;
 }
 
@@ -208,7 +199,7 @@ __device__ __forceinline__ uint32_t top_k_key(const sample_job &job, const draw_
             if ((key & known) == prefix)
                 atomicAdd(&counts[(~key >> shift) % DIGITS], 1);
         });
-        cluster_barrier();
+        sync_cluster();
 
         int count = 0, through = 0; // logits with this digit, and with it or a higher one
         if (own < DIGITS) {
@@ -224,7 +215,7 @@ __device__ __forceinline__ uint32_t top_k_key(const sample_job &job, const draw_
             if (own % WARP == WARP - 1)
                 warp_counts[own / WARP] = through;
         }
-        cluster_barrier();
+        sync_cluster();
         for (int warp = 0; own < DIGITS && warp < own / WARP; warp++)
             through += warp_counts[warp];
         if (through - count < wanted && wanted <= through) {

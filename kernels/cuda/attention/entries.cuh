@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.cuh"
+#include "cuda/cluster.cuh"
 #include "instructions.cuh"
 
 constexpr int CODED_DIM = ENTRY_DIM - ROTARY_DIM;

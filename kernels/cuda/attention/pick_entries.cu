@@ -65,7 +65,7 @@ struct share {
 
     template <typename T>
     __device__ T read_from(int other, const T *own) const {
-        return *static_cast<const T *>(__cluster_map_shared_rank(own, other));
+        return *in_block(own, other);
     }
 };
 

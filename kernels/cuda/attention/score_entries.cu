@@ -1,6 +1,6 @@
 // The indexer's scores.
 #include "entries.cuh"
-#include "warpgroup.cuh"
+#include "panel.cuh"
 
 namespace {
 
@@ -133,7 +133,7 @@ __device__ void prepare_queries(const select_entries_args &args, int row_index, 
     }
     if (group == 0)
         weights[head] = weight;
-    publish_panels();
+    publish_shared();
 }
 
 __global__ void __launch_bounds__(THREADS, 2)
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     }
 
     // A tile's keys past the count come from the last page in use, and their scores are not read.
-    int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+    int warpgroup = warpgroup_index();
     int tile = (blockIdx.x + warpgroup * gridDim.x) * SCORE_TILE;
     int step = THREADS / WARPGROUP * gridDim.x * SCORE_TILE;
     int key = threadIdx.x % WARPGROUP / WARP * 16 + lane / 4;

@@ -28,7 +28,7 @@ struct workspace {
     alignas(4) uint16_t probabilities[NARROW_HEADS][ROUND + 8];
     alignas(16) float squares[NARROW_HEADS][WARPS];
     float2 turns[ROTARY_PAIRS];
-    uint64_t mailbox;
+    mailbox mail;
 };
 
 // Thread (g, t) = (lane / 4, lane % 4) has elements 16 * t .. 16 * t + 15 of its warp's 64, for
@@ -177,7 +177,7 @@ __device__ void exchange(workspace &space, const float (&sums)[STEPS][4], float 
     int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, splits = gridDim.x;
     auto deliver = [&](int block, float4 *to, float4 value) {
         if (splits > 1)
-            send(block, to, value, &space.mailbox);
+            space.mail.send(block, to, value);
         else
             *to = value;
     };
@@ -189,7 +189,7 @@ __device__ void exchange(workspace &space, const float (&sums)[STEPS][4], float 
     if (lane < splits)
         deliver(lane, &space.weights[blockIdx.x][warp], {peak, total, 0, 0});
     if (splits > 1)
-        wait_for_mail(&space.mailbox);
+        space.mail.wait();
     else
         __syncthreads();
 }
@@ -276,8 +276,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         space.turns[threadIdx.x] = turn_by(list.row.position, args.cache.frequencies[threadIdx.x]);
     if (splits > 1) {
         if (threadIdx.x == 0)
-            open_mailbox(&space.mailbox,
-                         (THREADS * STEPS + splits * NARROW_HEADS) * sizeof(float4));
+            space.mail.open((THREADS * STEPS + splits * NARROW_HEADS) * sizeof(float4));
         sync_cluster();
     }
 

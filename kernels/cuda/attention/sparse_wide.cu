@@ -4,7 +4,7 @@
 //   the follower: the second half, from the leader's probabilities;
 //   the loader:   gathers and unpacks the tiles, into two buffers in turn.
 #include "entries.cuh"
-#include "warpgroup.cuh"
+#include "panel.cuh"
 
 namespace {
 
@@ -113,7 +113,7 @@ __device__ void run_loader(const sparse_attention_args &args, workspace &space) 
                 wait_at(BUFFER_FREE + tiles % 2, THREADS);
             upper.store(space, tiles % 2, place);
             lower.store(space, tiles % 2, place + 8);
-            publish_panels();
+            publish_shared();
             arrive_at(BUFFER_FULL + tiles % 2, 2 * WARPGROUP);
         }
     }
@@ -149,7 +149,7 @@ __device__ void load_queries(const sparse_attention_args &args, workspace &space
         space.queries[lane / 8].chunk(head, lane % 8) = chunks[i][0];
         space.queries[HALF + lane / 8].chunk(head, lane % 8) = chunks[i][1];
     }
-    publish_panels();
+    publish_shared();
     wait_at(QUERIES_READY, 2 * WARPGROUP);
 }
 
@@ -325,15 +325,15 @@ __global__ void __launch_bounds__(THREADS, 1)
     start_next();
     wait_for_inputs();
     // The three share the 3 * 168 registers a thread that the block starts with.
-    int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+    int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
+        raise_registers<208>();
         run_multiplier<true>(args, spaces[0]);
     } else if (warpgroup == 1) {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 176;");
+        raise_registers<176>();
         run_multiplier<false>(args, spaces[0]);
     } else {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
+        lower_registers<120>();
         run_loader(args, spaces[0]);
     }
 }

@@ -1,9 +1,7 @@
 // wgmma.m64n64k16 on BF16, with operands in panels.
 #pragma once
 
-#include "cuda/primitives.cuh"
-
-constexpr int WARPGROUP = 4 * WARP;
+#include "cuda/warpgroup.cuh"
 
 // 64 rows of 64 elements in shared memory, in wgmma's 128-byte swizzle.
 struct alignas(1024) panel {
@@ -24,9 +22,7 @@ struct alignas(1024) panel {
     }
 
     __device__ uint64_t describe(uint32_t offset) const {
-        constexpr uint64_t SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = 1024 >> 4;
-        uint32_t start = (shared_address(this) & 0x3ffff) >> 4;
-        return SWIZZLE_128 | EIGHT_ROWS << 32 | (start + (offset >> 4));
+        return describe_swizzled(shared_address(this)) + (offset >> 4);
     }
 };
 
@@ -37,10 +33,7 @@ using panel_sums = float[32];
 #define PANEL_SUMS                                                                                 \
     "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "  \
     "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}"
-#define FOUR_SUMS(s, i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
-#define ALL_SUMS(s)                                                                                \
-    FOUR_SUMS(s, 0), FOUR_SUMS(s, 4), FOUR_SUMS(s, 8), FOUR_SUMS(s, 12), FOUR_SUMS(s, 16),         \
-        FOUR_SUMS(s, 20), FOUR_SUMS(s, 24), FOUR_SUMS(s, 28)
+#define ALL_SUMS(s) SIXTEEN_SUMS(s, 0), SIXTEEN_SUMS(s, 16)
 
 // sums += a b, where `a` is in mma's fragments and `b` is from rows() if OverRows, else columns().
 template <bool OverRows>
@@ -57,26 +50,4 @@ __device__ __forceinline__ void multiply_panels(panel_sums &sums, uint64_t a, ui
                  ", %32, %33, 1, 1, 1, 0, 0;"
                  : ALL_SUMS(sums)
                  : "l"(a), "l"(b));
-}
-
-// Keeps the compiler from moving arithmetic on the sums across the two calls below.
-__device__ __forceinline__ void pin(panel_sums &sums) {
-    asm volatile("" : ALL_SUMS(sums)::"memory");
-}
-
-__device__ __forceinline__ void pin(uint4 &a) {
-    asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");
-}
-
-__device__ __forceinline__ void begin_multiplying() {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
-__device__ __forceinline__ void finish_multiplying() {
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
-
-// Called by each thread that wrote to a panel, before the barrier that hands it over.
-__device__ __forceinline__ void publish_panels() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -4,12 +4,10 @@ void cuda_linear(device *dev, const linear_args *args) {
     bool tuned = args->input.type == ELEMENT_BF16;
     for (int i = 0; i < args->product_count; i++)
         tuned = tuned && is_tuned(args->products[i].weight);
-    if (!tuned)
-        plain_linear(dev, *args);
-    else if (narrow_takes(*args))
+    if (tuned && narrow_takes(*args))
         narrow_linear(dev, *args);
     else
-        wide_linear(dev, *args);
+        plain_linear(dev, *args);
 }
 
 static bool expert_is_tuned(matrix_format format, int hidden, int width) {
@@ -24,10 +22,8 @@ void cuda_experts(device *dev, const experts_args *args) {
         args->input.type == ELEMENT_BF16 &&
         (!args->pick_count || expert_is_tuned(args->routed_format, args->routed_hidden, width)) &&
         (!shared.rows || expert_is_tuned(shared.format, shared.rows, width));
-    if (!tuned)
-        plain_experts(dev, *args);
-    else if (narrow_takes(*args))
+    if (tuned && narrow_takes(*args))
         narrow_experts(dev, *args);
     else
-        wide_experts(dev, *args);
+        plain_experts(dev, *args);
 }

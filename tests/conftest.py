@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from harness import SMOLLM2, hub_model, shared_data
+from harness.hosts import make_hosts
 from harness.tiny import write_tiny_llama
 
 
@@ -43,3 +44,10 @@ def deepseek_tiny():
 def tiny_llama(tmp_path):
     """A checkpoint of random weights that the test may damage. Its prompts are token ids."""
     return write_tiny_llama(tmp_path / "tiny")
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """Three hosts made of namespaces. The test is skipped without the privilege to make them."""
+    with make_hosts() as made:
+        yield made

@@ -13,7 +13,8 @@ from typing import Any
 
 import httpx
 
-from harness.programs import environment, program, shoal, wait_until
+from harness.hosts import Hosts
+from harness.programs import environment, program, run, wait_until
 
 # Every descendant inherits this variable, so even an orphan can be told from others' processes.
 TAG_VARIABLE = "TEST_CLUSTER_TAG"
@@ -27,15 +28,21 @@ class Cluster:
     rpc: str
     api_key: str
 
-    def __init__(self, folder: Path, arguments: list[str], env: Mapping[str, str] | None):
+    def __init__(
+        self, folder: Path, arguments: list[str], env: Mapping[str, str] | None, hosts: Hosts | None
+    ):
         self.run_dir = folder / "run"
         self._log = folder / "log"
         self._tag = f"{TAG_VARIABLE}={folder}".encode()
         # Later flags win, so a test can overrule these.
         defaults = ["--run-dir", str(self.run_dir), "--http", "127.0.0.1:0", "--device", "cpu"]
+        self._enter = hosts.front.enter if hosts else []
+        if hosts:
+            env = {**hosts.env, **(env or {})}
+        self._transport = hosts.front.http_transport() if hosts else None
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [program("shoal"), "serve", *defaults, *arguments],
+                [*self._enter, program("shoal"), "serve", *defaults, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -70,6 +77,7 @@ class Cluster:
             timeout=300,
             limits=httpx.Limits(max_connections=None),
             trust_env=False,
+            transport=self._transport,
         )
 
     def post(self, route: str, **body: Any) -> Any:
@@ -80,7 +88,8 @@ class Cluster:
 
     def shoal(self, command: str, *words: object, **options: Any) -> subprocess.CompletedProcess:
         """Runs a client subcommand against this cluster."""
-        return shoal(command, "--run-dir", self.run_dir, *words, **options)
+        words = (command, "--run-dir", self.run_dir, *words)
+        return run(*self._enter, program("shoal"), *words, **options)
 
     def status(self) -> Any:
         return json.loads(self.shoal("status", "--json").stdout)
@@ -98,16 +107,20 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def launch(*arguments: object, env: Mapping[str, str] | None = None) -> Iterator[Cluster]:
+def launch(
+    *arguments: object, env: Mapping[str, str] | None = None, hosts: Hosts | None = None
+) -> Iterator[Cluster]:
     """Runs `shoal serve ARGUMENTS`, without waiting for it. On leaving, a cluster that still runs
     must stop cleanly, and no process may be left."""
     with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
-        cluster = Cluster(Path(folder), [str(word) for word in arguments], env)
+        cluster = Cluster(Path(folder), [str(word) for word in arguments], env, hosts)
         try:
             yield cluster
             if cluster.process.returncode is None:
                 status = cluster.stop()
                 assert status == 0, f"shoal serve exited with {status}"
+            if hosts:
+                wait_until(lambda: not hosts.processes(), "the nodes' processes to end", 10)
             assert cluster.processes() == {}, f"left behind: {cluster.processes()}"
         except BaseException:
             print(cluster.log(), file=sys.stderr)
@@ -118,19 +131,25 @@ def launch(*arguments: object, env: Mapping[str, str] | None = None) -> Iterator
 
 @contextlib.contextmanager
 def serve(
-    *arguments: object, env: Mapping[str, str] | None = None, timeout: float = 300
+    *arguments: object,
+    env: Mapping[str, str] | None = None,
+    hosts: Hosts | None = None,
+    timeout: float = 300,
 ) -> Iterator[Cluster]:
     """A cluster that can answer: `with serve(model, "--ranks", 2) as cluster`. It listens on a free
-    port, and computes on the CPU unless given `--device cuda`."""
-    with launch(*arguments, env=env) as cluster:
+    port, and computes on the CPU unless given `--device cuda`. With `hosts`, it and its clients
+    run on `hosts.front`, and `"--", "--hostfile", hosts.hostfile(2)` puts ranks on the nodes."""
+    with launch(*arguments, env=env, hosts=hosts) as cluster:
         cluster.wait_ready(timeout)
         with cluster.http:
             yield cluster
 
 
-def failed_start(*arguments: object, env: Mapping[str, str] | None = None) -> str:
+def failed_start(
+    *arguments: object, env: Mapping[str, str] | None = None, hosts: Hosts | None = None
+) -> str:
     """The one message with which `shoal serve ARGUMENTS` must refuse to start."""
-    with launch(*arguments, env=env) as cluster:
+    with launch(*arguments, env=env, hosts=hosts) as cluster:
         assert cluster.process.wait(120) > 0
         lines = cluster.log().splitlines()
         assert [line for line in lines if "error: " in line] == lines[-1:]

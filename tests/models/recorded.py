@@ -58,7 +58,7 @@ class Recorder:
         """Greedy, and on past any end of text."""
         return self._collect(*self._request(prompt, max_tokens, next(self._seeds)))
 
-    def complete_together(self, requests):
+    def complete_together(self, requests, in_order=False):
         """Answers each (prompt, max_tokens). The ranks are held until all have been sent, so that
         how they are batched does not depend on this process's speed."""
         pids = [rank["pid"] for rank in self.cluster.status()["groups"][0]["ranks"]]
@@ -66,11 +66,14 @@ class Recorder:
             try:
                 for pid in pids:
                     os.kill(pid, signal.SIGSTOP)
-                sent = [pool.submit(self._request, *each, next(self._seeds)) for each in requests]
-                wait_until(
-                    lambda: self.cluster.status()["open_requests"] == len(requests),
-                    "the requests to arrive",
-                )
+                sent = []
+                for request in requests:
+                    sent.append(pool.submit(self._request, *request, next(self._seeds)))
+                    if in_order or len(sent) == len(requests):
+                        wait_until(
+                            lambda: self.cluster.status()["open_requests"] == len(sent),
+                            "the requests to arrive",
+                        )
             finally:
                 for pid in pids:
                     os.kill(pid, signal.SIGCONT)

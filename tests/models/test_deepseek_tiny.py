@@ -81,17 +81,15 @@ def test_any_chunk_size(deepseek_tiny, expected, ranks, rows):
 @pytest.mark.parametrize("ranks", RANKS)
 @pytest.mark.parametrize("flags", [[], ["--no-prefix-cache"]], ids=["cached", "recomputed"])
 def test_after_preemption(deepseek_tiny, expected, ranks, flags):
-    # Two prompts fit in three pages each; the answers then need a fourth, and only one is left.
-    rival = (random.Random(0).choices(range(512), k=len(expected.prompt)), len(expected.greedy))
+    # Both prompts fit in three pages, which leaves one. The later request needs that one first, and
+    # must give way when its rival needs a fourth, a few tokens on.
+    rival = (random.Random(0).choices(range(512), k=len(expected.prompt) - 9), 110)
     with exact(deepseek_tiny, ranks, "--cache-tokens", 7 * 128, *flags) as recorder:
-        # The later request is the one that yields, and the order of arrival is not ours to set.
-        for _ in range(8):
-            answer = recorder.complete_together([rival, expected.request])[1]
-            expected.check(answer)
-            if len(set(answer.positions)) < len(answer.positions):
-                break
-        else:
-            pytest.fail("the request was never pre-empted")
+        answer = recorder.complete_together([rival, expected.request], in_order=True)[1]
+    expected.check(answer)
+    repeated = np.flatnonzero(np.bincount(answer.positions) > 1)
+    assert len(repeated) > 0, "the request was not pre-empted"
+    assert repeated[0] == (0 if flags else 3 * 128)
 
 
 @pytest.mark.parametrize("ranks", RANKS)

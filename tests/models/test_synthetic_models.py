@@ -37,17 +37,28 @@ def run_exact(folder, name, *flags):
     return logits
 
 
-@pytest.mark.parametrize("name", SYNTHETIC)
-def test_exact_on_three_ranks_then_native_on_two(checkpoint, name):
-    exact = run_exact(checkpoint(name), name, "--ranks", 3, "--tp", 3, "--max-rows", 37)
-
+def check_native(folder, name, exact, *flags):
     path = EXPECTED / f"{name}.safetensors"
     expected = load_file(path)
     has_picks = any(key.startswith("layers.") for key in expected)
-    flags = ["--impose-picks", path] if has_picks else []
-    with recording(checkpoint(name), "--ranks", 2, *flags) as recorder:
+    with recording(folder, *flags, *(["--impose-picks", path] if has_picks else [])) as recorder:
         native = recorder.complete(expected["ids"]).by_position()
     (QUANTISED if name.startswith("v4") else BF16).check(native, exact)
+
+
+@pytest.mark.parametrize("name", SYNTHETIC)
+def test_exact_on_three_ranks_then_native_on_two(checkpoint, name):
+    exact = run_exact(checkpoint(name), name, "--ranks", 3, "--tp", 3, "--max-rows", 37)
+    check_native(checkpoint(name), name, exact, "--ranks", 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SYNTHETIC)
+def test_on_the_gpu(checkpoint, name):
+    """These widths take the general kernels. Steps of one row run as graphs."""
+    gpu = ["--device", "cuda", "--cache-tokens", "4K", "--max-sequences", 1]
+    exact = run_exact(checkpoint(name), name, *gpu, "--max-rows", 1)
+    check_native(checkpoint(name), name, exact, *gpu, "--max-rows", 37)
 
 
 @pytest.mark.parametrize(("name", "ranks"), [("v4_narrow", 1), ("v4_wider", 2), ("granite_moe", 2)])

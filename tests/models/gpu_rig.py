@@ -15,18 +15,24 @@ DEVICE = os.environ.get("SHOAL_TEST_DEVICE", "cuda")
 ON_GPU = DEVICE == "cuda"
 MARKS = [pytest.mark.gpu] if ON_GPU else []
 
+# Kernels are chosen by a step's rows, so steps of all these sizes are compared: every size that has
+# a graph, and both sides of every power of two, and of its half again.
+GRAPH_ROWS = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 72] if ON_GPU else [1, 2, 3, 4, 6, 8, 12]
+SHORT_STEPS = [*range(1, 18), 24, 25, 32, 33, 48, 49, 64, 65, 96, 97]
+LONG_STEPS = [128, 129, 192, 193, 256, 257, 512, 513, 1024, 1025]
 
-def reference_for(folder):
+
+def reference_for(folder, dtype="float32"):
     pytest.importorskip("torch")
     pytest.importorskip("transformers")
     from reference.model import Reference
 
-    return Reference(folder, DEVICE)
+    return Reference(folder, DEVICE, dtype)
 
 
 def cluster_of(folder, ranks, *flags):
     """It leaves most of the memory to the reference."""
-    limits = ["--cache-tokens", "48K", "--max-sequences", 16, "--max-context", "4K"]
+    limits = ["--cache-tokens", "64K", "--max-sequences", GRAPH_ROWS[-1], "--max-context", "16K"]
     return recording(folder, "--device", DEVICE, "--ranks", ranks, *limits, *flags)
 
 
@@ -51,12 +57,36 @@ class Subject:
         """Prompts that share the first `start` tokens, and then differ in tokens and length."""
         return [self.ids[:start] + self.ids[7 * i : 8 * i + 1] for i in range(count)]
 
+    def crowd(self, count, start):
+        """Requests that end one after another, so that their batch passes through every size. Every
+        sixth goes on from the first `start` tokens; the rest are short, and quick to compare."""
+        prompts = self.branches(count, start)
+        return [
+            (
+                prompts[i] if i % 6 == 0 else self.ids[i : 100 + 2 * i],
+                12 + count - i + 3 * max(0, 5 - i),
+            )
+            for i in range(count)
+        ]
+
     def rerun(self, answers, imposed):
         """Our rows and transformers' for the same ids. With imposed picks, both sides take the same
         table by position, whatever the tokens are."""
-        picks = self.trace.picks if imposed else None
-        wanted = [self.reference.run(a.ids[:-1], picks).logits[a.positions] for a in answers]
+        wanted = [self._logits(answer.ids[:-1], imposed)[answer.positions] for answer in answers]
         return np.concatenate([answer.logits for answer in answers]), np.concatenate(wanted)
+
+    def _logits(self, ids, imposed):
+        if ids == self.ids[: len(ids)]:
+            return self.trace.logits
+        return self.reference.run(ids, self.trace.picks if imposed else None).logits
+
+    def check_each_step_size(self, bounds, label, answers, step_names):
+        """With imposed picks. A fault of one size must not hide among the rows of the others."""
+        got, wanted = self.rerun(answers, imposed=True)
+        rows_of = {name: step_names == name for name in sorted(set(step_names))}
+        bounds.check_all([(name, got[at], wanted[at]) for name, at in rows_of.items()], label)
+        for answer in answers:
+            assert_greedy(answer)
 
 
 def assert_greedy(answer):
@@ -82,7 +112,7 @@ def assert_exact_with_own_picks(reference, answers, label):
     assert left_out <= sum(len(answer.generated) for answer in answers) / 2
 
 
-def assert_decoded_together(recorder, sequences):
-    """There was such a step, and on a GPU it ran as a graph."""
-    steps = [s for s in recorder.steps() if s["rows"] == s["sequences"] == sequences]
-    assert any(step["graph"] == ON_GPU for step in steps), f"no such step of {sequences} rows"
+def assert_decoded_together(recorder, sizes):
+    """There were such steps, and on a GPU they ran as graphs."""
+    steps = [s for s in recorder.steps() if (s["graph"] if ON_GPU else s["rows"] == s["sequences"])]
+    assert {step["rows"] for step in steps} >= set(sizes)

@@ -27,6 +27,7 @@ class Answer:
     prompt_tokens: int
     cached_tokens: int
     rows: list  # (position, logits), in the order run; a pre-empted request has some twice
+    serials: list  # of those rows, among all that the cluster has run
 
     @property
     def generated(self):
@@ -53,6 +54,7 @@ class Recorder:
         self._seeds = itertools.count(1)
         self._rows = {}
         self._read_bytes = 0
+        self._serials = itertools.count()
 
     def complete(self, prompt, max_tokens=1):
         """Greedy, and on past any end of text."""
@@ -85,6 +87,13 @@ class Recorder:
         whole = [line for line in lines if line.endswith("\n")]
         return [{key: float(text) for key, text in row.items()} for row in csv.DictReader(whole)]
 
+    def step_names(self, answers):
+        """For each row of these answers, the kind and size of the step that ran it."""
+        steps = self.steps()
+        names = [f"{'graph' if s['graph'] else 'step'} of {s['rows']:4.0f}" for s in steps]
+        unpadded = [int(s["sequences" if s["graph"] else "rows"]) for s in steps]
+        return np.repeat(names, unpadded)[np.concatenate([answer.serials for answer in answers])]
+
     def _request(self, prompt, max_tokens, seed):
         reply = self.cluster.post(
             "/v1/completions",
@@ -106,11 +115,12 @@ class Recorder:
 
         def is_whole():
             self._read_rows()
-            return wanted <= {position for position, _ in self._rows.get(seed, [])}
+            return wanted <= {row[0] for row in self._rows.get(seed, [])}
 
         wait_until(is_whole, "a row of logits for every position", 10)
         rows = [row for row in self._rows.pop(seed) if row[0] < len(ids) - 1]
-        return Answer(ids, len(choice["prompt_token_ids"]), cached, rows)
+        prompt_tokens, serials = len(choice["prompt_token_ids"]), [row[2] for row in rows]
+        return Answer(ids, prompt_tokens, cached, [row[:2] for row in rows], serials)
 
     def _read_rows(self):
         with (self._folder / "logits").open("rb") as file:
@@ -119,7 +129,8 @@ class Recorder:
                 seed, position, vocabulary = ROW_HEADER.unpack(header)
                 if len(row := file.read(4 * vocabulary)) < 4 * vocabulary:
                     break
-                self._rows.setdefault(seed, []).append((position, np.frombuffer(row, np.float32)))
+                logits = np.frombuffer(row, np.float32)
+                self._rows.setdefault(seed, []).append((position, logits, next(self._serials)))
                 self._read_bytes = file.tell()
 
 
@@ -140,6 +151,10 @@ def assert_exact(got, wanted, label="exact"):
     assert len(wrong) == 0, f"{len(wrong)} rows differ: {wrong[:8]} by {errors[wrong[:8]]}"
 
 
+def row_errors(got, wanted):
+    return np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+
+
 @dataclass(frozen=True)
 class Rounded:
     """Bounds on a row's error, |got - wanted| / |wanted|, in a model's own arithmetic. A pick that
@@ -156,7 +171,7 @@ class Rounded:
         """Prints the errors of each (name, got, wanted) before it fails for any."""
         failed = []
         for name, got, wanted in results:
-            errors = np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+            errors = row_errors(got, wanted)
             same = np.mean(got.argmax(axis=1) == wanted.argmax(axis=1))
             print(
                 f"{label}, {name}: {len(errors)} rows, row error median {np.median(errors):.4f}, "

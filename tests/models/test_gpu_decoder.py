@@ -7,23 +7,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gpu_rig import (
+    GRAPH_ROWS,
+    LONG_STEPS,
     MARKS,
     ON_GPU,
+    SHORT_STEPS,
     Subject,
     assert_decoded_together,
     assert_exact_with_own_picks,
-    assert_greedy,
     cluster_of,
     reference_for,
 )
-from recorded import BF16
+from recorded import BF16, row_errors
 
 from harness import SMOLLM2, hub_model
 from reference.cases import OPENINGS, QUESTIONS, SMALL_QWEN3_MOE, Synthetic
 
 pytestmark = MARKS
 
-PROMPT = 600 if ON_GPU else 150
+CACHED = 1024 if ON_GPU else 128
+PROMPT = CACHED + 124
 STEPS = 8
 CASE = Synthetic("qwen3_moe", 12, PROMPT + STEPS, {} if ON_GPU else SMALL_QWEN3_MOE)
 
@@ -43,18 +46,12 @@ def test_qwen3_moe_exact(qwen):
 
 
 def test_qwen3_moe_native_with_imposed_picks(qwen):
-    with cluster_of(qwen.folder, 1, *qwen.impose) as recorder:
-        batches = {1: [recorder.complete(qwen.prompt, STEPS)]}
-        for count in 3, 12:
-            prompts = qwen.branches(count, 128)
-            batches[count] = recorder.complete_together([(prompt, STEPS) for prompt in prompts])
-        for count in batches:
-            assert_decoded_together(recorder, count)
-    results = [(f"a batch of {n}", *qwen.rerun(batches[n], imposed=True)) for n in batches]
-    BF16.check_all(results, "Qwen3-MoE native")
-    for answers in batches.values():
-        for answer in answers:
-            assert_greedy(answer)
+    with cluster_of(qwen.folder, 1, *qwen.impose, "--no-prefix-cache") as recorder:
+        answers = [recorder.complete(qwen.ids[:n]) for n in SHORT_STEPS + LONG_STEPS if n <= PROMPT]
+        answers += recorder.complete_together(qwen.crowd(GRAPH_ROWS[-1], CACHED))
+        assert_decoded_together(recorder, GRAPH_ROWS)
+        names = recorder.step_names(answers)
+    qwen.check_each_step_size(BF16, "Qwen3-MoE native", answers, names)
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +77,18 @@ def test_trained_weights_exact(trained):
 
 
 def test_trained_weights_native(trained):
+    """Trained weights have outliers that rounding moves far more than random ones, so the bound is
+    what BF16 costs transformers itself on the same rows."""
     folder, reference = trained
     answers = answer_real_prompts(folder, "native")
-    wanted = [reference.run(answer.ids[:-1]).logits[answer.positions] for answer in answers]
-    got = np.concatenate([answer.logits for answer in answers])
-    BF16.check(got, np.concatenate(wanted), "SmolLM2 native")
+    wanted, rounded = (
+        np.concatenate([model.run(answer.ids[:-1]).logits[answer.positions] for answer in answers])
+        for model in (reference, reference_for(folder, "bfloat16"))
+    )
+    ours = row_errors(np.concatenate([answer.logits for answer in answers]), wanted)
+    theirs = row_errors(rounded, wanted)
+    for measure in np.median, np.max:
+        print(
+            f"{measure.__name__}: {measure(ours):.4f}; transformers in BF16 {measure(theirs):.4f}"
+        )
+        assert measure(ours) <= measure(theirs)

@@ -45,7 +45,7 @@ def dequantise(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return weight.float() * tiles[: len(weight)]
 
 
-def load(folder: Path, device: str) -> Any:
+def load(folder: Path, device: str, dtype: str) -> Any:
     """The weights are dequantised here; matching their names and shapes is left to transformers."""
     tensors: dict[str, torch.Tensor] = {}
     for shard in sorted(folder.glob("*.safetensors")):
@@ -62,7 +62,7 @@ def load(folder: Path, device: str) -> Any:
         None,
         config=config,
         state_dict=tensors,
-        dtype=torch.float32,
+        dtype=dtype,
         device_map=device,
         output_loading_info=True,
     )
@@ -105,12 +105,12 @@ class TopkWatcher(TorchFunctionMode):
 
 
 class Reference:
-    """In float32, without TF32."""
+    """In float32, without TF32, unless another type is asked for."""
 
-    def __init__(self, folder: Path, device: str = "cpu"):
+    def __init__(self, folder: Path, device: str = "cpu", dtype: str = "float32"):
         torch.set_float32_matmul_precision("highest")
         self.device = device
-        self.model = load(folder, device)
+        self.model = load(folder, device, dtype)
         self.model.set_experts_implementation("eager")
         self.model.set_attn_implementation("eager")
         self.choosers = {}
@@ -132,7 +132,7 @@ class Reference:
             for module in self.choosers.values():
                 del module.forward
         picks = {name: watcher.picks for name, watcher in watchers.items()}
-        return Trace(output.logits[0].cpu().numpy(), picks, margins)
+        return Trace(output.logits[0].float().cpu().numpy(), picks, margins)
 
     def prompt_without_ties(self, length: int, seed: int) -> tuple[list[int], Trace]:
         """Random ids, with each one that leads to a near-tie drawn again."""

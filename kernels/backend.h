@@ -20,11 +20,12 @@ typedef struct backend {
     void (*mark)(device *dev, int mark);
     bool (*reached)(device *dev, int mark);
     bool (*tunes_matrix)(const matrix *weight);
+    void (*read_through)(device *dev, const void *memory, size_t bytes);
     // NULL in a back end without graphs.
     void (*capture_begin)(device *dev);
-    device_graph *(*capture_end)(device *dev);
-    void (*graph_launch)(device *dev, device_graph *graph);
-    void (*graph_release)(device *dev, device_graph *graph);
+    void *(*capture_end)(device *dev);
+    void (*graph_launch)(device *dev, void *graph);
+    void (*graph_release)(device *dev, void *graph);
 #define OPERATION_FIELD(name) void (*run_##name)(device * dev, const name##_args *args);
     OPERATIONS(OPERATION_FIELD)
 #undef OPERATION_FIELD
@@ -35,6 +36,9 @@ typedef struct backend {
     void cuda_##name(device *dev, const name##_args *args);
 OPERATIONS(DECLARE_FORMS)
 #undef DECLARE_FORMS
+
+void cpu_read_through(device *dev, const void *memory, size_t bytes);
+void cuda_read_through(device *dev, const void *memory, size_t bytes);
 
 // Keeps the device's first failure.
 void device_fail(device *dev, shoal_status code, const char *format, ...) PRINTF_LIKE(3);

@@ -2,6 +2,7 @@
 #include "backend.h"
 
 #include "common/clock.h"
+#include "kernels/journal.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,9 +10,16 @@
 
 #define GIB(bytes) ((double)(bytes) / (1 << 30))
 
+struct device_graph {
+    void *handle;
+    journal work;
+};
+
 #define DEFINE_OPERATION(name)                                                                     \
     void op_##name(device *dev, const name##_args *args) {                                         \
+        journal_begin(dev, WORK_##name, #name, args, sizeof *args);                                \
         dev->backend->run_##name(dev, args);                                                       \
+        journal_end(dev);                                                                          \
     }
 OPERATIONS(DEFINE_OPERATION)
 
@@ -120,22 +128,59 @@ shoal_status device_finish(device *dev, double seconds) {
 shoal_status device_capture_begin(device *dev) {
     if (!dev->backend->capture_begin)
         return FAIL(SHOAL_UNIMPLEMENTED, "%s has no graphs", dev->name);
+    dev->journal = NEW(journal, 1);
     dev->backend->capture_begin(dev);
     return first_failure(dev);
 }
 
 shoal_status device_capture_end(device *dev, device_graph **graph) {
-    *graph = dev->backend->capture_end(dev);
+    *graph = NEW(device_graph, 1);
+    **graph = (device_graph){dev->backend->capture_end(dev), *dev->journal};
+    free(dev->journal);
+    dev->journal = NULL;
     return first_failure(dev);
 }
 
 void device_graph_launch(device *dev, device_graph *graph) {
-    dev->backend->graph_launch(dev, graph);
+    dev->backend->graph_launch(dev, graph->handle);
+    if (dev->journal)
+        journal_append(dev->journal, &graph->work);
 }
 
 void device_graph_release(device *dev, device_graph *graph) {
-    if (graph)
-        dev->backend->graph_release(dev, graph);
+    if (!graph)
+        return;
+    dev->backend->graph_release(dev, graph->handle);
+    free(graph->work.entries.items);
+    free(graph);
+}
+
+// device_finish sleeps between its looks, which would blur the time.
+static shoal_status time_reading(device *dev, const void *memory, size_t bytes, size_t passes,
+                                 double timeout, double *seconds) {
+    double start = clock_seconds();
+    for (size_t pass = 0; pass < passes; pass++)
+        dev->backend->read_through(dev, memory, bytes);
+    device_mark(dev, DEVICE_MARKS - 1);
+    for (bool done = false; !done && clock_seconds() < start + timeout;)
+        TRY(device_poll(dev, DEVICE_MARKS - 1, &done));
+    *seconds = clock_seconds() - start;
+    return device_finish(dev, 0);
+}
+
+shoal_status device_measure_bandwidth(device *dev, const void *memory, size_t bytes, double timeout,
+                                      double *bytes_per_second) {
+    const int rounds = 4;
+    const size_t most_passes = 64, round_bytes = (size_t)1 << (dev->kind == DEVICE_CUDA ? 35 : 29);
+    bytes = MIN(bytes, round_bytes);
+    size_t passes = MIN(round_bytes / MAX(bytes, 1), most_passes);
+    *bytes_per_second = 0;
+    for (int round = 0; round < rounds; round++) {
+        double seconds;
+        TRY(time_reading(dev, memory, bytes, passes, timeout, &seconds));
+        *bytes_per_second = MAX(*bytes_per_second, (double)(bytes * passes) / seconds);
+    }
+    return SHOAL_OK;
 }
 
 static void set_pointer(void *pointer, void *base, size_t offset) {

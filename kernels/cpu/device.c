@@ -77,6 +77,7 @@ static const backend table = {.close = close_cpu,
                               .mark = set_mark,
                               .reached = reached,
                               .tunes_matrix = tunes_matrix,
+                              .read_through = cpu_read_through,
                               OPERATIONS(OPERATION_ENTRY)};
 
 static const vector_forms *widest_forms(void) {

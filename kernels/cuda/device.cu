@@ -1,8 +1,13 @@
 // One GPU and its stream.
 #include "cuda/products/products.cuh"
 
+#include "kernels/journal.h"
+
 #include <stdio.h>
 #include <stdlib.h>
+
+// The H100's and H200's data sheets: 989 TFLOP/s from 132 multiprocessors.
+constexpr double PEAK_FLOPS_EACH = 989e12 / 132;
 
 static gpu_device *gpu(device *dev) {
     return reinterpret_cast<gpu_device *>(dev);
@@ -23,6 +28,7 @@ void launch_kernel(device *dev, const void *kernel, const launch_shape &shape, v
     if (dev->measuring || dev->failure != SHOAL_OK || !shape.grid.x || !shape.grid.y ||
         !shape.grid.z)
         return;
+    journal_count_launch(dev);
     // An SM changes its split of L1 and shared memory only when idle, so kernels that are to
     // overlap must all ask for the same one.
     cudaLaunchAttribute attributes[3] = {};
@@ -98,11 +104,12 @@ static backend make_backend() {
         return state != cudaErrorNotReady && check(dev, state, "running kernels");
     };
     table.tunes_matrix = [](const matrix *weight) { return is_tuned(*weight); };
+    table.read_through = cuda_read_through;
     table.capture_begin = [](device *dev) {
         check(dev, cudaStreamBeginCapture(stream_of(dev), cudaStreamCaptureModeThreadLocal),
               "starting a graph");
     };
-    table.capture_end = [](device *dev) {
+    table.capture_end = [](device *dev) -> void * {
         cudaGraph_t recorded = nullptr;
         cudaGraphExec_t graph = nullptr;
         if (check(dev, cudaStreamEndCapture(stream_of(dev), &recorded), "recording a graph")) {
@@ -110,14 +117,14 @@ static backend make_backend() {
                 check(dev, cudaGraphUpload(graph, stream_of(dev)), "uploading a graph");
             cudaGraphDestroy(recorded);
         }
-        return reinterpret_cast<device_graph *>(graph);
+        return graph;
     };
-    table.graph_launch = [](device *dev, device_graph *graph) {
-        check(dev, cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(graph), stream_of(dev)),
+    table.graph_launch = [](device *dev, void *graph) {
+        check(dev, cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), stream_of(dev)),
               "launching a graph");
     };
-    table.graph_release = [](device *, device_graph *graph) {
-        cudaGraphExecDestroy(reinterpret_cast<cudaGraphExec_t>(graph));
+    table.graph_release = [](device *, void *graph) {
+        cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph));
     };
 #define SET_OPERATION(name) table.run_##name = cuda_##name;
     OPERATIONS(SET_OPERATION)
@@ -151,6 +158,7 @@ shoal_status device_open_gpu(int ordinal, device **opened) {
     snprintf(dev->name, sizeof dev->name, "GPU %d (%.96s)", ordinal, properties.name);
     self->ordinal = ordinal;
     self->multiprocessors = properties.multiProcessorCount;
+    dev->peak_flops = self->multiprocessors * PEAK_FLOPS_EACH;
     cudaStream_t stream = nullptr;
     check(dev, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
     dev->stream = stream;

@@ -29,8 +29,10 @@ typedef struct device_graph device_graph;
 typedef struct device {
     const struct backend *backend;
     device_kind kind;
-    char name[128]; // for the log: "NVIDIA H100", "8 threads, AVX2"
-    void *stream;   // cudaStream_t, for NCCL; NULL on the CPU
+    char name[128];          // for the log: "NVIDIA H100", "8 threads, AVX2"
+    void *stream;            // cudaStream_t, for NCCL; NULL on the CPU
+    double peak_flops;       // dense BF16, by the data sheet; FP8 is twice this. 0 on the CPU
+    struct journal *journal; // or NULL; see journal.h
     // While set, operations and collectives do nothing but note the scratch they would need.
     bool measuring;
     void *scratch;
@@ -66,7 +68,12 @@ shoal_status device_poll(device *dev, int mark, bool *done);
 // Waits for all work, for at most `seconds`. It uses the last mark.
 shoal_status device_finish(device *dev, double seconds);
 
-// Graphs, on a GPU only: work between begin and end is recorded instead of run.
+// The best rate of a few reads of this memory, on a device with no other work.
+shoal_status device_measure_bandwidth(device *dev, const void *memory, size_t bytes, double timeout,
+                                      double *bytes_per_second);
+
+// Graphs, on a GPU only: work between begin and end is recorded instead of run. A capture keeps a
+// journal of its own, so none may be set. *graph is to be released even on failure.
 shoal_status device_capture_begin(device *dev);
 shoal_status device_capture_end(device *dev, device_graph **graph);
 void device_graph_launch(device *dev, device_graph *graph);

@@ -1,5 +1,6 @@
 #include "worker/comm/comm.h"
 
+#include "kernels/journal.h"
 #include "worker/comm/transport.h"
 
 #include <stdio.h>
@@ -46,13 +47,19 @@ static void keep_failure(comm *team, shoal_status status) {
 }
 
 void comm_all_reduce(comm *team, float *values, size_t count) {
-    if (has_work(team, count))
-        keep_failure(team, team->tensors->all_reduce(team->tensors, values, count));
+    if (!has_work(team, count))
+        return;
+    journal_begin_collective(team->dev, "all_reduce", count * sizeof *values);
+    keep_failure(team, team->tensors->all_reduce(team->tensors, values, count));
+    journal_end(team->dev);
 }
 
 void comm_all_gather(comm *team, float *values, size_t count) {
-    if (has_work(team, count))
-        keep_failure(team, team->tensors->all_gather(team->tensors, values, count));
+    if (!has_work(team, count))
+        return;
+    journal_begin_collective(team->dev, "all_gather", count * sizeof *values);
+    keep_failure(team, team->tensors->all_gather(team->tensors, values, count));
+    journal_end(team->dev);
 }
 
 shoal_status comm_check(comm *team) {
@@ -69,6 +76,27 @@ shoal_status comm_announce(comm *team, const void *message, size_t bytes) {
 
 shoal_status comm_listen(comm *team, void *message, size_t capacity) {
     return peers_broadcast(&team->ranks, message, capacity, "the handing out of a step");
+}
+
+shoal_status comm_collect(comm *team, byte_array *bytes) {
+    static const char what[] = "the collecting of a report";
+    peers *ranks = &team->ranks;
+    if (ranks->rank != 0) {
+        peers_send(ranks, 0, &bytes->count, sizeof bytes->count);
+        TRY(peers_wait(ranks, 0, what));
+        peers_send(ranks, 0, bytes->items, bytes->count);
+        return peers_wait(ranks, 0, what);
+    }
+    for (int peer = 1; peer < ranks->count; peer++) {
+        size_t count = 0;
+        peers_receive(ranks, peer, &count, sizeof count);
+        TRY(peers_wait(ranks, 0, what));
+        ARRAY_RESERVE(bytes, bytes->count + count + 1);
+        peers_receive(ranks, peer, bytes->items + bytes->count, count);
+        TRY(peers_wait(ranks, 0, what));
+        bytes->count += count;
+    }
+    return SHOAL_OK;
 }
 
 void comm_allow_shared_gpu(const world *job) {

@@ -30,6 +30,9 @@ shoal_status comm_check(comm *team);
 shoal_status comm_announce(comm *team, const void *message, size_t bytes);
 shoal_status comm_listen(comm *team, void *message, size_t capacity);
 
+// Appends the other ranks' bytes, in their order, to those of the team's first rank.
+shoal_status comm_collect(comm *team, byte_array *bytes);
+
 // Lets ranks that share a GPU use NCCL, which then takes them for separate hosts. It changes the
 // environment, so call it before comm_open and before starting threads.
 void comm_allow_shared_gpu(const world *job);

@@ -27,6 +27,19 @@ void declare_rows(device_arena *buffers, tensor *target, element_type type, int 
     arena_add(buffers, &target->data, (size_t)rows * width * element_bytes(type));
 }
 
+static size_t picks_stride(const model *owner, int rows) {
+    return ROUND_UP((size_t)rows * owner->expert_picks, DEVICE_ALIGNMENT / sizeof(int32_t));
+}
+
+void declare_picks(device_arena *buffers, int32_t **picks, const model *owner) {
+    size_t count = owner->layer_count * picks_stride(owner, owner->shard.max_rows);
+    arena_add(buffers, picks, count * sizeof **picks);
+}
+
+int32_t *picks_of_layer(int32_t *picks, const model *owner, const forward_args *step, int layer) {
+    return picks + layer * picks_stride(owner, step->batch.count);
+}
+
 void declare_expert(weight_plan *weights, expert *target, const expert_spec *spec, slice share,
                     const char *prefix) {
     tensor_spec rising =

@@ -16,6 +16,11 @@ tensor_spec gain_spec(int width);
 element_type activation_type(const model_shard *shard);
 void declare_rows(device_arena *buffers, tensor *target, element_type type, int rows, int width);
 
+// Each layer's picks of experts have a place of their own, side by side, so that the profiler can
+// read them all in one copy after the step.
+void declare_picks(device_arena *buffers, int32_t **picks, const model *owner);
+int32_t *picks_of_layer(int32_t *picks, const model *owner, const forward_args *step, int layer);
+
 // An expert is three matrices, named PREFIX.gate and so on; `share` is of its hidden width.
 typedef struct expert_spec {
     matrix_format format;

@@ -20,6 +20,9 @@ shoal_status weights_check(const weight_plan *plan);
 // Of device memory, for this rank.
 size_t weights_bytes(const weight_plan *plan);
 
+// Where those bytes begin, once loaded.
+const void *weights_memory(const weight_plan *plan);
+
 // A hash of the checkpoint's headers, or of the seed: equal on all ranks of a sound group.
 uint64_t weights_fingerprint(const weight_plan *plan);
 

@@ -312,6 +312,10 @@ shoal_status weights_check(const weight_plan *plan) {
     return SHOAL_OK;
 }
 
+const void *weights_memory(const weight_plan *plan) {
+    return plan->memory.base;
+}
+
 size_t weights_bytes(const weight_plan *plan) {
     return plan->memory.bytes;
 }

@@ -101,7 +101,7 @@ static void declare_buffers(decoder *self, device_arena *arena) {
     declare_rows(arena, &buffers->keys, type, rows, kv_width);
     declare_rows(arena, &buffers->values, type, rows, kv_width);
     declare_rows(arena, &buffers->attended, type, rows, query_width);
-    arena_add(arena, &buffers->picks, sizeof(int32_t) * rows * base->expert_picks);
+    declare_picks(arena, &buffers->picks, base);
     arena_add(arena, &buffers->pick_weights, sizeof(float) * rows * base->expert_picks);
     rotary_declare(&self->rotation, arena);
 }

@@ -65,6 +65,7 @@ static void feed_forward(const decoder *self, const forward_args *step, int inde
     const decoder_buffers *buffers = &self->buffers;
     add_norm_args norm = norm_with(self, step, layer->ffn_gain);
     op_add_norm(step->dev, &norm);
+    int32_t *picks = picks_of_layer(buffers->picks, &self->base, step, index);
     if (layer->sparse) {
         route_args route = {
             .count = step->batch.count,
@@ -75,7 +76,7 @@ static void feed_forward(const decoder *self, const forward_args *step, int inde
             .normalise = self->normalise_picks,
             .scale = 1,
             .pick_count = self->base.expert_picks,
-            .picks = buffers->picks,
+            .picks = picks,
             .weights = buffers->pick_weights,
         };
         impose_experts(&route, step, index);
@@ -87,7 +88,7 @@ static void feed_forward(const decoder *self, const forward_args *step, int inde
                       .input = buffers->normed,
                       .limit = INFINITY,
                       .pick_count = self->base.expert_picks,
-                      .picks = buffers->picks,
+                      .picks = picks,
                       .weights = buffers->pick_weights,
                       .shared = layer->dense,
                       .output = buffers->branch,

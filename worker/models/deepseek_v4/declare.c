@@ -165,7 +165,7 @@ static void declare_buffers(deepseek_v4 *self, device_arena *arena) {
     arena_add(arena, &buffers->mix_logits, sizeof(float) * rows * MIX_LOGITS);
     arena_add(arena, &buffers->fresh_entries, rows * entry_bytes(!base->shard.exact));
     arena_add(arena, &buffers->entry_picks, sizeof(int32_t) * rows * base->entry_picks);
-    arena_add(arena, &buffers->expert_picks, sizeof(int32_t) * rows * base->expert_picks);
+    declare_picks(arena, &buffers->expert_picks, base);
     arena_add(arena, &buffers->expert_weights, sizeof(float) * rows * base->expert_picks);
     rotary_declare(&self->window_rotary, arena);
     rotary_declare(&self->compressed_rotary, arena);

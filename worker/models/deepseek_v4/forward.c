@@ -133,7 +133,7 @@ static void run_experts(const deepseek_v4 *self, const forward_args *step, int i
         .table = layer->token_picks,
         .keys = step->batch.tokens,
         .table_rows = self->base.vocab_size,
-        .picks = buffers->expert_picks,
+        .picks = picks_of_layer(buffers->expert_picks, &self->base, step, index),
         .weights = buffers->expert_weights,
     };
     impose_experts(&route, step, index);

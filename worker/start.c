@@ -173,7 +173,7 @@ static void log_memory(const rank *self) {
 // Ranks hold unequal shards, and a page has the same number on all of them.
 static shoal_status allocate_cache(rank *self) {
     engine_limits *limits = &self->limits;
-    int *shared[] = {&limits->max_context, &limits->slots, &limits->cache.pages,
+    int *shared[] = {&limits->max_context, &limits->slots, &limits->tap_slots, &limits->cache.pages,
                      &limits->cache.snapshots};
     int64_t least[COUNT_OF(shared)];
     for (size_t i = 0; i < COUNT_OF(shared); i++)

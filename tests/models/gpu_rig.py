@@ -32,7 +32,7 @@ def reference_for(folder, dtype="float32"):
 
 def cluster_of(folder, ranks, *flags):
     """It leaves most of the memory to the reference."""
-    limits = ["--cache-tokens", "64K", "--max-sequences", GRAPH_ROWS[-1], "--max-context", "16K"]
+    limits = ["--cache-tokens", "64K", "--max-sequences", GRAPH_ROWS[-1], "--max-rows", 4096]
     return recording(folder, "--device", DEVICE, "--ranks", ranks, *limits, *flags)
 
 

@@ -6,9 +6,8 @@
 #include <stdlib.h>
 
 enum {
-    SNAPSHOT_INTERVAL = 2048, // tokens of a prompt, at least, between routine snapshots
+    SNAPSHOT_INTERVAL = 2048, // tokens of a prompt between routine snapshots
     LONG_PROMPT = 2048,
-    LANDMARKS = 4,
 };
 
 void cache_open(cache *self, cache_shape shape) {
@@ -61,12 +60,18 @@ cache_hit cache_look_up(const cache *self, cache_claim *claim, const int32_t *to
     return hit;
 }
 
+static bool will_share_page(const cache_claim *claim, const cache_claim *other, size_t page) {
+    return page < claim->names.count && page < other->names.count &&
+           page >= (size_t)other->shared &&
+           same_name(claim->names.items[page], other->names.items[page]);
+}
+
 bool cache_will_share(const cache *self, const cache_claim *claim, cache_hit hit,
                       const cache_claim *other) {
     size_t missed = (size_t)(hit.matched / self->shape.page_tokens);
-    return missed < claim->names.count && missed < other->names.count &&
-           missed >= (size_t)other->shared &&
-           same_name(claim->names.items[missed], other->names.items[missed]);
+    return will_share_page(claim, other, missed) ||
+           (hit.length < hit.matched && other->fork == hit.matched &&
+            will_share_page(claim, other, missed - 1));
 }
 
 bool cache_admit(cache *self, cache_claim *claim, cache_hit hit, int length, int spare) {
@@ -90,7 +95,6 @@ bool cache_admit(cache *self, cache_claim *claim, cache_hit hit, int length, int
     claim->shared = hit_pages;
     claim->prompt_length = length;
     claim->fork = hit.matched;
-    claim->last_saved = hit.length;
     return cache_extend(self, claim, length);
 }
 
@@ -104,60 +108,40 @@ bool cache_extend(cache *self, cache_claim *claim, int length) {
     return true;
 }
 
-static bool takes_snapshots(const cache *self) {
-    return self->shape.reuses_prefixes && self->shape.needs_snapshots && self->shape.snapshots > 0;
-}
-
-static int boundary_at_or_before(const cache *self, int position) {
-    return position - position % self->shape.page_tokens;
-}
-
-// The first position in (from, to] at which a later prompt is likely to part from this one, or 0.
-// A long prompt is often a shared document and a short question. Each landmark ends a step, so
-// there are few.
-static int first_landmark(const cache *self, const cache_claim *claim, int from, int to) {
-    int last = claim->prompt_length - 1, first = 0;
+// Snapshots are wanted where a later prompt is likely to part from this one. A long prompt is often
+// a shared document and a short question, and any boundary of an answer may prove to be its last.
+static bool wants_snapshot(const cache *self, const cache_claim *claim, int boundary) {
+    int last = claim->prompt_length - 1;
     bool is_long = claim->prompt_length >= LONG_PROMPT;
-    int landmarks[LANDMARKS] = {claim->fork, last, is_long ? last - last / 16 : 0,
-                                is_long ? last - last / 8 : 0};
-    for (int i = 0; i < LANDMARKS; i++) {
-        int position = boundary_at_or_before(self, landmarks[i]);
-        if (position > from && position <= to && (!first || position < first))
-            first = position;
-    }
-    return first;
+    int landmarks[] = {claim->fork, last, is_long ? last - last / 16 : 0,
+                       is_long ? last - last / 8 : 0};
+    for (size_t i = 0; i < COUNT_OF(landmarks); i++)
+        if (landmarks[i] - landmarks[i] % self->shape.page_tokens == boundary)
+            return true;
+    return boundary > last || boundary % SNAPSHOT_INTERVAL == 0;
 }
 
-int cache_cut(const cache *self, const cache_claim *claim, int from, int to) {
-    if (!takes_snapshots(self))
-        return to;
-    int landmark = first_landmark(self, claim, from, to);
-    if (landmark)
-        return landmark;
-    int boundary = boundary_at_or_before(self, to);
-    return boundary > from && boundary - claim->last_saved >= SNAPSHOT_INTERVAL ? boundary : to;
+int cache_next_snapshot(const cache *self, const cache_claim *claim, int from, int to) {
+    int page_tokens = self->shape.page_tokens;
+    if (!self->shape.snapshots)
+        return 0;
+    for (int boundary = ROUND_UP(from + 1, page_tokens); boundary <= to; boundary += page_tokens)
+        if (wants_snapshot(self, claim, boundary))
+            return boundary;
+    return 0;
 }
 
 int cache_take_snapshot(cache *self, cache_claim *claim, int position) {
-    if (!takes_snapshots(self) || position % self->shape.page_tokens || claim->unnamed_position)
-        return NO_BLOCK;
-    // Any boundary of an answer may prove to be its last.
-    if (position < claim->prompt_length && position - claim->last_saved < SNAPSHOT_INTERVAL &&
-        !first_landmark(self, claim, position - 1, position))
-        return NO_BLOCK;
     int snapshot = pool_take(&self->snapshots);
-    if (snapshot != NO_BLOCK) {
-        claim->unnamed_snapshot = snapshot;
-        claim->unnamed_position = claim->last_saved = position;
-    }
+    if (snapshot != NO_BLOCK)
+        ARRAY_PUSH(&claim->unnamed, (unnamed_snapshot){position, snapshot});
     return snapshot;
 }
 
-static void share_snapshot(cache *self, cache_claim *claim) {
-    int position = claim->unnamed_position;
-    pool_name(&self->snapshots, claim->unnamed_snapshot, name_before(self, claim, position));
-    pool_release(&self->snapshots, claim->unnamed_snapshot);
-    claim->unnamed_position = 0;
+static void share_snapshot(cache *self, cache_claim *claim, unnamed_snapshot taken) {
+    int position = taken.position;
+    pool_name(&self->snapshots, taken.snapshot, name_before(self, claim, position));
+    pool_release(&self->snapshots, taken.snapshot);
     if (position <= claim->prompt_length)
         return;
     if (claim->last_in_answer)
@@ -173,8 +157,14 @@ void cache_share(cache *self, cache_claim *claim, const int32_t *tokens, int len
     for (; claim->shared < pages; claim->shared++)
         pool_name(&self->pages, claim->pages.items[claim->shared],
                   claim->names.items[claim->shared]);
-    if (claim->unnamed_position && claim->unnamed_position <= length)
-        share_snapshot(self, claim);
+    size_t kept = 0;
+    for (size_t i = 0; i < claim->unnamed.count; i++) {
+        if (claim->unnamed.items[i].position <= length)
+            share_snapshot(self, claim, claim->unnamed.items[i]);
+        else
+            claim->unnamed.items[kept++] = claim->unnamed.items[i];
+    }
+    claim->unnamed.count = kept;
 }
 
 void cache_withdraw(cache *self, const cache_claim *claim) {
@@ -188,14 +178,15 @@ void cache_release(cache *self, cache_claim *claim) {
     // From the end, so that a prefix outlives what follows it.
     while (claim->pages.count)
         pool_release(&self->pages, claim->pages.items[--claim->pages.count]);
-    if (claim->unnamed_position)
-        pool_release(&self->snapshots, claim->unnamed_snapshot);
-    *claim = (cache_claim){.pages = claim->pages, .names = claim->names};
+    while (claim->unnamed.count)
+        pool_release(&self->snapshots, claim->unnamed.items[--claim->unnamed.count].snapshot);
+    *claim = (cache_claim){.pages = claim->pages, .names = claim->names, .unnamed = claim->unnamed};
 }
 
 void cache_claim_free(cache_claim *claim) {
     free(claim->pages.items);
     free(claim->names.items);
+    free(claim->unnamed.items);
 }
 
 static shoal_status audit_pool(const block_pool *pool, const int32_t *references,
@@ -220,8 +211,8 @@ shoal_status cache_audit(const cache *self, const cache_claim *const *claims, in
     for (int i = 0; i < count; i++) {
         for (size_t page = 0; page < claims[i]->pages.count; page++)
             pages[claims[i]->pages.items[page]]++;
-        if (claims[i]->unnamed_position)
-            snapshots[claims[i]->unnamed_snapshot]++;
+        for (size_t taken = 0; taken < claims[i]->unnamed.count; taken++)
+            snapshots[claims[i]->unnamed.items[taken].snapshot]++;
     }
     shoal_status status = audit_pool(&self->pages, pages, "pages");
     if (status == SHOAL_OK)

@@ -15,7 +15,7 @@ typedef struct cache_shape {
     int page_tokens, pages;
     bool reuses_prefixes;
     bool needs_snapshots;
-    int snapshots;
+    int snapshots; // 0 unless both of those hold
 } cache_shape;
 
 typedef struct cache {
@@ -24,17 +24,20 @@ typedef struct cache {
     block_name root; // secret, so that nobody can search for tokens whose names collide
 } cache;
 
+// It waits for its step to be planned, and for the tokens before it to be known.
+typedef struct unnamed_snapshot {
+    int position, snapshot;
+} unnamed_snapshot;
+
 // One sequence's part of the cache. All zero holds nothing. Positions are page boundaries.
 typedef struct cache_claim {
     ARRAY(int32_t) pages;
-    ARRAY(block_name) names; // of its full pages, as far as they have been needed
-    int shared;              // leading pages that have been offered to others
-    int prompt_length;       // tokens known on admission
-    int fork;                // where its tokens left the cached pages
-    int last_saved;          // where it began, or last saved a snapshot
-    int last_in_answer;      // its latest snapshot past the prompt, or 0
-    int unnamed_position;    // of a snapshot that waits for its tokens to be known, or 0
-    int unnamed_snapshot;
+    ARRAY(block_name) names;         // of its full pages, as far as they have been needed
+    ARRAY(unnamed_snapshot) unnamed; // at rising positions
+    int shared;                      // leading pages that have been offered to others
+    int prompt_length;               // tokens known on admission
+    int fork;                        // where its tokens left the cached pages
+    int last_in_answer;              // its latest snapshot past the prompt, or 0
 } cache_claim;
 
 typedef struct cache_hit {
@@ -49,7 +52,8 @@ void cache_close(cache *self);
 // The longest cached prefix of a sequence that holds nothing. Valid until the cache changes.
 cache_hit cache_look_up(const cache *self, cache_claim *claim, const int32_t *tokens, int length);
 
-// Whether `other` is about to compute the first page that `claim` missed.
+// Whether `other` is about to compute the first page that `claim` missed, or the snapshot that it
+// lacks to use the pages that it found.
 bool cache_will_share(const cache *self, const cache_claim *claim, cache_hit hit,
                       const cache_claim *other);
 
@@ -59,10 +63,10 @@ bool cache_admit(cache *self, cache_claim *claim, cache_hit hit, int length, int
 // Holds pages for `length` tokens. False if the cache is full.
 bool cache_extend(cache *self, cache_claim *claim, int length);
 
-// Where a run of rows from `from` should end, at `to` or before, so that a snapshot can follow it.
-int cache_cut(const cache *self, const cache_claim *claim, int from, int to);
+// The first position in (from, to] at which a snapshot is wanted, or 0.
+int cache_next_snapshot(const cache *self, const cache_claim *claim, int from, int to);
 
-// A snapshot to fill with the rings as they are at `position`, or NO_BLOCK if none is wanted there.
+// A snapshot to fill with the rings as they are at `position`, or NO_BLOCK if all are held.
 int cache_take_snapshot(cache *self, cache_claim *claim, int position);
 
 // Offers others what earlier steps compute of the first `length` tokens.

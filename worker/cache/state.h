@@ -16,7 +16,8 @@ typedef struct state_piece {
     void *pointer; // the address of the model's pointer to the array, which the cache sets
     size_t bytes;  // of a page, or of one position in a ring; a multiple of 16
     int ring_slots;
-    int resume_positions; // the latest positions that a ring needs to go on from a page boundary
+    // The latest positions that a ring needs to go on from a page boundary; at most page_tokens.
+    int resume_positions;
 } state_piece;
 
 typedef struct state_layout {

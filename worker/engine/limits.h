@@ -13,6 +13,7 @@ typedef struct engine_limits {
     int max_context; // the cache holds at least this many tokens
     int max_rows;    // in a step
     int slots;       // sequences that run at once; at most max_rows
+    int tap_slots;   // further rings, through which snapshots are taken in the middle of a run
     cache_shape cache;
     bool graphs;     // steps of one row a sequence are padded to a bucket, which has a graph
     bool all_logits; // every row is an output, not only each sequence's last

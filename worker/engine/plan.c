@@ -9,7 +9,8 @@
     X(output_rows, outputs)                                                                        \
     X(updates, updates)                                                                            \
     X(restores, restores)                                                                          \
-    X(saves, saves)
+    X(saves, saves)                                                                                \
+    X(taps, taps)
 
 #define ALIGNED_BYTES(count, element) ROUND_UP((size_t)(count) * sizeof(element), 16)
 
@@ -26,7 +27,8 @@ plan_header plan_capacity(const engine_limits *limits) {
                          .outputs = limits_outputs(limits),
                          .updates = limits_page_updates(limits),
                          .restores = limits->slots,
-                         .saves = limits->slots};
+                         .saves = limits->slots + limits->tap_slots,
+                         .taps = limits->max_rows};
 }
 
 step_plan plan_at(void *base, const plan_header *counts) {

@@ -17,6 +17,7 @@ typedef struct plan_header {
     int32_t kind;
     int32_t rows, outputs; // padding included
     int32_t updates, restores, saves;
+    int32_t taps; // `rows`, or 0
     int32_t sequences, max_run, max_length;
 } plan_header;
 
@@ -29,6 +30,7 @@ typedef struct step_plan {
     page_update *updates;
     ring_copy *restores; // before the forward pass
     ring_copy *saves;    // after it
+    batch_row *taps;     // as forward_args takes them
 } step_plan;
 
 // A multiple of 16.

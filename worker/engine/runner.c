@@ -109,6 +109,7 @@ static void compute(runner *self, const plan_header *shape) {
         .output_rows = shape->outputs == shape->rows ? NULL : plan.output_rows,
         .logits = {self->logits + network->shard.rank * share, ELEMENT_F32, network->vocab_shard},
         .imposed = self->imposed,
+        .taps = shape->taps ? plan.taps : NULL,
     };
     network->methods->forward(network, &step);
     comm_all_gather(self->team, self->logits, share);
@@ -167,8 +168,8 @@ shoal_status runner_prepare(runner *self, const engine_limits *limits, bool pois
     device *dev = self->dev;
     self->limits = *limits;
     TRY(device_reserve_scratch(dev));
-    TRY(store_open(&self->store, &self->network->state, dev, limits->cache.pages, limits->slots,
-                   limits->cache.snapshots));
+    TRY(store_open(&self->store, &self->network->state, dev, limits->cache.pages,
+                   limits->slots + limits->tap_slots, limits->cache.snapshots));
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
         TRY(allocate_staging(self, &self->stages[i]));
     // Padding rows and prefetches may look up a page that no sequence has.

@@ -21,6 +21,7 @@ struct scheduler {
     sequence_list running; // in order of admission; the last is the first to be pre-empted
     ARRAY(int) free_slots;
     step_plan draft; // the step being planned, with every array at its full size
+    int used_taps;   // of the draft
     awaited_list awaited[STEPS_IN_FLIGHT];
     uint64_t planned_steps, completed_steps, preemptions;
 };
@@ -162,10 +163,41 @@ static void map_pages(scheduler *self, sequence *item, int length) {
             (page_update){first + item->mapped_pages, item->claim.pages.items[item->mapped_pages]};
 }
 
-// Adds the sequence's rows up to position `end`, for which it has pages.
+// The page of rows before `position`, in the run that is about to be added, also goes to a tap
+// slot.
+static int add_tap(scheduler *self, const sequence *item, int position) {
+    int slot = self->limits.slots + self->used_taps++, count = self->limits.cache.page_tokens;
+    batch_row *taps =
+        self->draft.taps + self->draft.header->rows + (position - item->planned) - count;
+    for (int i = 0; i < count; i++)
+        taps[i] = (batch_row){position - count + i, slot, i, count - 1 - i};
+    return slot;
+}
+
+// Adds the snapshots of a run that would go up to `end`. Gives its end, which is earlier if a
+// snapshot in its middle cannot be tapped.
+static int add_snapshots(scheduler *self, sequence *item, int end) {
+    plan_header *header = self->draft.header;
+    for (int row = 0; row < end - item->planned; row++)
+        self->draft.taps[header->rows + row] = (batch_row){.position = -1};
+    for (int at = item->planned; (at = cache_next_snapshot(&self->cache, &item->claim, at, end));) {
+        int snapshot = cache_take_snapshot(&self->cache, &item->claim, at);
+        if (snapshot == NO_BLOCK)
+            break;
+        if (self->used_taps == self->limits.tap_slots ||
+            at - item->planned < self->limits.cache.page_tokens)
+            end = at;
+        int slot = at == end ? item->slot : add_tap(self, item, at);
+        self->draft.saves[header->saves++] = (ring_copy){slot, snapshot, at};
+    }
+    return end;
+}
+
+// Adds the sequence's next rows, at most up to position `end`, for which it has pages.
 static void add_rows(scheduler *self, sequence *item, int end) {
     plan_header *header = self->draft.header;
     int first = item->planned;
+    end = add_snapshots(self, item, end);
     bool samples = end >= item->prefill_end;
     for (int position = first; position < end; position++) {
         int32_t token =
@@ -182,9 +214,6 @@ static void add_rows(scheduler *self, sequence *item, int end) {
         item->in_flight++;
     }
     map_pages(self, item, end);
-    int snapshot = cache_take_snapshot(&self->cache, &item->claim, end);
-    if (snapshot != NO_BLOCK)
-        self->draft.saves[header->saves++] = (ring_copy){item->slot, snapshot, end};
     item->planned = end;
     header->sequences++;
     header->max_run = MAX(header->max_run, end - first);
@@ -225,7 +254,13 @@ static void plan_decoding(scheduler *self) {
 
 static void plan_chunk(scheduler *self, sequence *item) {
     int end = MIN(item->prefill_end, item->planned + rows_left(self));
-    add_rows(self, item, cache_cut(&self->cache, &item->claim, item->planned, end));
+    int page_tokens = self->limits.cache.page_tokens, boundary = end - end % page_tokens;
+    // The next chunk would be cut short at a snapshot with less than a page before it.
+    if (end < item->prefill_end && boundary > item->planned &&
+        cache_next_snapshot(&self->cache, &item->claim, end,
+                            MIN(boundary + page_tokens, item->prefill_end - 1)))
+        end = boundary;
+    add_rows(self, item, end);
 }
 
 // Of requests that arrive together with one prefix, the first computes it and the others wait.
@@ -281,8 +316,10 @@ bool scheduler_plan(scheduler *self, void *plan) {
         share_progress(self, item);
     plan_header *header = self->draft.header;
     *header = (plan_header){.kind = PLAN_EAGER};
+    self->used_taps = 0;
     plan_decoding(self);
     plan_prompts(self);
+    header->taps = self->used_taps ? header->rows : 0;
     if (!header->rows)
         return false;
     if (self->limits.graphs && header->max_run == 1) {

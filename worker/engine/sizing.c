@@ -12,8 +12,10 @@ enum {
     MOST_PAGES = 1 << 26,
     TOKENS_PER_SNAPSHOT = 512,
     LEAST_SNAPSHOTS = 32,
+    MOST_TAP_SLOTS = 8,
     LEAST_CONTEXT = 256, // a cache that is cut to less than this is of no use
     RING_SHARE = 4,      // rings and snapshots each take at most this part of the room, by default
+    TAP_SHARE = 16,
 };
 
 size_text size_describe(size_t bytes) {
@@ -67,6 +69,9 @@ shoal_status sizing_of_cache(const settings *options, device_kind kind, const mo
     if (shape->reuses_prefixes && shape->needs_snapshots)
         shape->snapshots =
             (int)given_or(options->snapshots, MAX(tokens / TOKENS_PER_SNAPSHOT, LEAST_SNAPSHOTS));
+    // A tap takes a whole page of a step's rows, and leaves some.
+    limits->tap_slots =
+        MIN(MIN(shape->snapshots, MOST_TAP_SLOTS), (limits->max_rows - 1) / shape->page_tokens);
     limits->vocab_size = network->vocab_size;
     limits->max_context = (int)given_or(options->max_context, network->max_context);
     cut_context_to_cache(limits);
@@ -74,7 +79,8 @@ shoal_status sizing_of_cache(const settings *options, device_kind kind, const mo
 }
 
 size_t sizing_state_bytes(state_costs costs, const engine_limits *limits) {
-    return costs.page * (size_t)limits->cache.pages + costs.slot * (size_t)limits->slots +
+    return costs.page * (size_t)limits->cache.pages +
+           costs.slot * (size_t)(limits->slots + limits->tap_slots) +
            costs.snapshot * (size_t)limits->cache.snapshots;
 }
 
@@ -102,6 +108,7 @@ shoal_status sizing_fit(const settings *options, state_costs costs, memory_budge
         limits->slots = as_many_as_fit(limits->slots, costs.slot, spare / RING_SHARE, 1);
     if (!options->snapshots)
         shape->snapshots = as_many_as_fit(shape->snapshots, costs.snapshot, spare / RING_SHARE, 0);
+    limits->tap_slots = as_many_as_fit(limits->tap_slots, costs.slot, spare / TAP_SHARE, 0);
 
     size_t least = sizing_state_bytes(costs, limits);
     if (fixed + least > budget.available)

@@ -35,6 +35,9 @@ typedef struct forward_args {
     const int32_t *output_rows;   // on the device; -1 is padding. NULL means every row, in order
     tensor logits;                // F32 [output_count][vocab_shard]: this rank's share
     const imposed_picks *imposed; // [layer_count], or NULL
+    // NULL, or the batch's rows as they are to enter other slots' rings too, with the rest as
+    // padding. That leaves there the state of a position in the middle of a run. On the device.
+    const batch_row *taps;
 } forward_args;
 
 typedef struct model_methods {

@@ -102,7 +102,12 @@ static void attend(const deepseek_v4 *self, const forward_args *step, int index)
                                        .picks = indexed ? buffers->entry_picks : NULL,
                                        .output = buffers->attended,
                                    });
-    op_commit_rings(step->dev, &(commit_rings_args){step->batch, cache});
+    commit_rings_args commit = {step->batch, cache};
+    op_commit_rings(step->dev, &commit);
+    if (step->taps) {
+        commit.batch.rows = step->taps;
+        op_commit_rings(step->dev, &commit);
+    }
 
     // The one FP8 matrix whose input the model does not quantise.
     linear_args by_group = products_of(self, step, buffers->attended);

@@ -3,6 +3,7 @@
 find_package(Threads REQUIRED)
 find_package(MPI REQUIRED COMPONENTS C)
 find_package(PkgConfig REQUIRED)
+pkg_check_modules(ucx REQUIRED IMPORTED_TARGET ucx)
 pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq)
 pkg_check_modules(protobuf REQUIRED IMPORTED_TARGET libprotobuf-c)
 pkg_check_modules(event REQUIRED IMPORTED_TARGET libevent libevent_pthreads)

@@ -81,8 +81,10 @@ static void gather_identities(rank *self) {
 
 static shoal_status connect_team(rank *self) {
     gather_identities(self);
-    return comm_open(&self->job, self->layout.tp, self->dev, self->options.step_timeout,
-                     &self->team);
+    int tp = self->layout.tp;
+    return comm_open(&self->job, (rank_set){self->job.rank / tp * tp, 1, tp},
+                     self->dev->kind == DEVICE_CUDA ? TRANSPORT_NCCL : TRANSPORT_MPI, self->dev,
+                     self->options.step_timeout, &self->team);
 }
 
 static shoal_status fit_memory(const rank *self, engine_limits *limits) {

@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "device.h"
+#include "dispatch.h"
 #include "experts.h"
 #include "fill.h"
 #include "linear.h"
@@ -23,6 +24,9 @@
     X(linear)                                                                                      \
     X(route)                                                                                       \
     X(experts)                                                                                     \
+    X(pack_rows)                                                                                   \
+    X(unpack_rows)                                                                                 \
+    X(combine_rows)                                                                                \
     X(store_kv)                                                                                    \
     X(paged_attention)                                                                             \
     X(store_entries)                                                                               \

@@ -1,5 +1,5 @@
 shoal_folder(worker_comm USES common kernels)
-target_link_libraries(worker_comm PRIVATE MPI::MPI_C)
+target_link_libraries(worker_comm PRIVATE MPI::MPI_C PkgConfig::ucx)
 if(SHOAL_HAS_CUDA)
   target_include_directories(worker_comm SYSTEM PRIVATE ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(worker_comm PRIVATE ${NCCL_LIBRARY})

@@ -7,80 +7,146 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+enum {
+    TRIAL_BYTES = 1 << 16
+};
+
 struct comm {
     peers ranks;
     device *dev;
-    transport *tensors; // NULL in a team of one
+    transport *tensors; // NULL in a set of one
     shoal_status failure;
     char failure_message[STATUS_MESSAGE_BYTES];
 };
 
-shoal_status comm_open(const world *job, int ranks, device *dev, double timeout, comm **team) {
-    comm *self = *team = NEW(comm, 1);
+const char *transport_name(transport_kind kind) {
+    return (const char *const[]){"auto", "NCCL", "UCX", "MPI"}[kind];
+}
+
+static shoal_status open_transport(comm *self, transport_kind kind) {
+    if (kind == TRANSPORT_NCCL)
+        return nccl_transport_open(&self->ranks, self->dev, &self->tensors);
+    return carried_transport_open(kind == TRANSPORT_UCX ? ucx_carrier_open : mpi_carrier_open,
+                                  &self->ranks, self->dev, &self->tensors);
+}
+
+// Links are made on first use.
+static shoal_status try_links(comm *self, transport_kind kind) {
+    size_t count = (size_t)self->ranks.count;
+    void *memory;
+    TRY(device_allocate(self->dev, 2 * count * TRIAL_BYTES, &memory));
+    device_set_bytes(self->dev, memory, 0, 2 * count * TRIAL_BYTES);
+    parcel *parcels = NEW(parcel, 2 * count);
+    for (size_t i = 0; i < 2 * count; i++)
+        parcels[i] = (parcel){(char *)memory + i * TRIAL_BYTES, TRIAL_BYTES};
+    comm_begin_exchange(self, parcels, parcels + count, SIZES_KNOWN);
+    comm_finish_exchange(self);
+    free(parcels);
+    // After a failure the memory may still be in use, and is left to the process's end.
+    TRY(comm_check(self));
+    if (device_finish(self->dev, self->ranks.timeout) != SHOAL_OK)
+        return FAIL(SHOAL_UNAVAILABLE, "the first exchange over %s failed: %s",
+                    transport_name(kind), status_message());
+    device_release(self->dev, memory);
+    return comm_check(self);
+}
+
+shoal_status comm_open(const world *job, rank_set members, transport_kind kind, device *dev,
+                       double timeout, comm **opened) {
+    comm *self = *opened = NEW(comm, 1);
     self->dev = dev;
-    peers_open(&self->ranks, job->rank, ranks, timeout);
-    if (ranks == 1)
+    peers_open(&self->ranks, job->rank, members, timeout);
+    if (kind == TRANSPORT_NCCL && dev->kind != DEVICE_CUDA)
+        return FAIL(
+            SHOAL_INVALID_ARGUMENT,
+            "--transport nccl joins GPUs, and this rank computes on the CPU; use ucx or mpi");
+    if (members.count == 1)
         return SHOAL_OK;
-    if (dev->kind == DEVICE_CUDA)
-        return nccl_transport_open(&self->ranks, dev, &self->tensors);
-    self->tensors = mpi_transport_open(&self->ranks);
-    return SHOAL_OK;
+    TRY(open_transport(self, kind));
+    return try_links(self, kind);
 }
 
-void comm_close(comm *team) {
-    if (!team)
+void comm_close(comm *self) {
+    if (!self)
         return;
-    if (team->tensors)
-        team->tensors->close(team->tensors);
-    peers_close(&team->ranks);
-    free(team);
+    if (self->tensors)
+        self->tensors->close(self->tensors);
+    peers_close(&self->ranks);
+    free(self);
 }
 
-static bool has_work(const comm *team, size_t count) {
-    return team && team->tensors && count && !team->dev->measuring && team->failure == SHOAL_OK;
+static bool is_working(const comm *self) {
+    return self && self->tensors && !self->dev->measuring && self->failure == SHOAL_OK;
 }
 
-static void keep_failure(comm *team, shoal_status status) {
-    team->failure = status;
+static void keep_failure(comm *self, shoal_status status) {
+    self->failure = status;
     if (status != SHOAL_OK)
-        snprintf(team->failure_message, sizeof team->failure_message, "%s", status_message());
+        snprintf(self->failure_message, sizeof self->failure_message, "%s", status_message());
 }
 
-void comm_all_reduce(comm *team, float *values, size_t count) {
-    if (!has_work(team, count))
+void comm_all_reduce(comm *self, float *values, size_t count) {
+    if (!is_working(self) || !count)
         return;
-    journal_begin_collective(team->dev, "all_reduce", count * sizeof *values);
-    keep_failure(team, team->tensors->all_reduce(team->tensors, values, count));
-    journal_end(team->dev);
+    journal_begin_collective(self->dev, "all_reduce", count * sizeof *values);
+    keep_failure(self, self->tensors->all_reduce(self->tensors, values, count));
+    journal_end(self->dev);
 }
 
-void comm_all_gather(comm *team, float *values, size_t count) {
-    if (!has_work(team, count))
+void comm_all_gather(comm *self, float *values, size_t count) {
+    if (!is_working(self) || !count)
         return;
-    journal_begin_collective(team->dev, "all_gather", count * sizeof *values);
-    keep_failure(team, team->tensors->all_gather(team->tensors, values, count));
-    journal_end(team->dev);
+    journal_begin_collective(self->dev, "all_gather", count * sizeof *values);
+    keep_failure(self, self->tensors->all_gather(self->tensors, values, count));
+    journal_end(self->dev);
 }
 
-shoal_status comm_check(comm *team) {
-    if (!team || !team->tensors)
+void comm_begin_exchange(comm *self, const parcel *outgoing, parcel *incoming, parcel_sizes sizes) {
+    if (!is_working(self)) {
+        if (self && self->tensors && self->tensors->expect)
+            self->tensors->expect(self->tensors, outgoing, incoming);
+        return;
+    }
+    size_t bytes = 0;
+    for (int peer = 0; peer < self->ranks.count; peer++)
+        bytes += peer == self->ranks.rank ? 0 : outgoing[peer].bytes;
+    journal_begin_collective(self->dev, "exchange", bytes);
+    keep_failure(self, self->tensors->begin_exchange(self->tensors, outgoing, incoming, sizes));
+    journal_end(self->dev);
+}
+
+bool comm_finish_exchange(comm *self) {
+    if (!is_working(self))
+        return false;
+    journal_begin_collective(self->dev, "exchange_wait", 0);
+    keep_failure(self, self->tensors->finish_exchange(self->tensors));
+    journal_end(self->dev);
+    return self->failure == SHOAL_OK;
+}
+
+shoal_status comm_check(comm *self) {
+    if (!self || !self->tensors)
         return SHOAL_OK;
-    if (team->failure != SHOAL_OK)
-        return FAIL(team->failure, "%s", team->failure_message);
-    return team->tensors->check ? team->tensors->check(team->tensors) : SHOAL_OK;
+    if (self->failure != SHOAL_OK)
+        return FAIL(self->failure, "%s", self->failure_message);
+    return self->tensors->check ? self->tensors->check(self->tensors) : SHOAL_OK;
 }
 
-shoal_status comm_announce(comm *team, const void *message, size_t bytes) {
-    return peers_broadcast(&team->ranks, (void *)message, bytes, "the handing out of a step");
+peers *comm_peers(comm *self) {
+    return &self->ranks;
 }
 
-shoal_status comm_listen(comm *team, void *message, size_t capacity) {
-    return peers_broadcast(&team->ranks, message, capacity, "the handing out of a step");
+shoal_status comm_announce(comm *self, const void *message, size_t bytes) {
+    return peers_broadcast(&self->ranks, (void *)message, bytes, "the handing out of a step");
 }
 
-shoal_status comm_collect(comm *team, byte_array *bytes) {
+shoal_status comm_listen(comm *self, void *message, size_t capacity) {
+    return peers_broadcast(&self->ranks, message, capacity, "the handing out of a step");
+}
+
+shoal_status comm_collect(comm *self, byte_array *bytes) {
     static const char what[] = "the collecting of a report";
-    peers *ranks = &team->ranks;
+    peers *ranks = &self->ranks;
     if (ranks->rank != 0) {
         peers_send(ranks, 0, &bytes->count, sizeof bytes->count);
         TRY(peers_wait(ranks, 0, what));

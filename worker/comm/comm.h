@@ -1,37 +1,71 @@
-// Collectives among the ranks of a team, on a device's memory and in its order of work.
-// Every rank gets the same bits. Failures surface when the engine next waits for the device.
+// Collectives among some ranks of the job, on a device's memory and in its order of work.
+// Every rank gets the same bits. Failures surface in comm_check.
 #pragma once
 
 #include "kernels/device.h"
+#include "worker/comm/peers.h"
 #include "worker/comm/world.h"
 
-// To the two collectives, NULL is a team of one.
+// To the two collectives and to comm_check, NULL is a set of one.
 typedef struct comm comm;
 
-// In place. On the CPU, terms are added in rank order.
-void comm_all_reduce(comm *team, float *values, size_t count);
+// In place; `count` is a multiple of 4. Except over NCCL, terms are added in rank order.
+void comm_all_reduce(comm *self, float *values, size_t count);
 
 // `values` is [ranks][count], and this rank has filled its own row.
-void comm_all_gather(comm *team, float *values, size_t count);
+void comm_all_gather(comm *self, float *values, size_t count);
+
+typedef struct parcel {
+    void *data;
+    size_t bytes;
+} parcel;
+
+typedef enum parcel_sizes {
+    SIZES_KNOWN, // to both ends, and equal; an empty parcel is not sent
+    // To the sender. An incoming parcel's `bytes` is its room at the beginning, and its size at the
+    // finish. Not for graphs.
+    SIZES_VARY,
+} parcel_sizes;
+
+// An all-to-all. Both arrays are by rank in the set, and a rank's own entries are not used. They
+// and their data stay until the finish; work given to the device in between runs beside the
+// transfer.
+void comm_begin_exchange(comm *self, const parcel *outgoing, parcel *incoming, parcel_sizes sizes);
+// False after any failure, and while the device is measuring: nothing has then arrived.
+bool comm_finish_exchange(comm *self);
 
 // The rest is for the engine.
 
-// Teams are runs of `ranks` ranks of the job. `timeout` bounds every wait, in seconds. On a GPU
-// this connects NCCL and tries it, so that what it allocates is gone from the free memory.
-// *team is set, and is to be closed, even on failure.
-shoal_status comm_open(const world *job, int ranks, device *dev, double timeout, comm **team);
+// In the order of the `transport` setting's choices.
+typedef enum transport_kind {
+    TRANSPORT_AUTO, // not one to open
+    TRANSPORT_NCCL,
+    TRANSPORT_UCX,
+    TRANSPORT_MPI,
+} transport_kind;
+
+const char *transport_name(transport_kind kind); // "NCCL"
+
+// Every member calls it, this rank among them. `timeout` bounds every wait, in seconds. It connects
+// the members and tries their links, so that what those take is gone from the free memory.
+// *opened is set, and is to be closed, even on failure.
+shoal_status comm_open(const world *job, rank_set members, transport_kind kind, device *dev,
+                       double timeout, comm **opened);
 // After the device has finished, and its graphs have been released. Takes NULL.
-void comm_close(comm *team);
+void comm_close(comm *self);
 
 // The first failure of a collective, NCCL's late ones included.
-shoal_status comm_check(comm *team);
+shoal_status comm_check(comm *self);
 
-// Host bytes from the team's first rank to the others.
-shoal_status comm_announce(comm *team, const void *message, size_t bytes);
-shoal_status comm_listen(comm *team, void *message, size_t capacity);
+// The members, for messages in host memory. Not between an exchange's beginning and its finish.
+peers *comm_peers(comm *self);
 
-// Appends the other ranks' bytes, in their order, to those of the team's first rank.
-shoal_status comm_collect(comm *team, byte_array *bytes);
+// Host bytes from the first member to the others.
+shoal_status comm_announce(comm *self, const void *message, size_t bytes);
+shoal_status comm_listen(comm *self, void *message, size_t capacity);
+
+// Appends the other members' bytes, in their order, to those of the first.
+shoal_status comm_collect(comm *self, byte_array *bytes);
 
 // Lets ranks that share a GPU use NCCL, which then takes them for separate hosts. It changes the
 // environment, so call it before comm_open and before starting threads.

@@ -1,75 +1,106 @@
+// A set's stride is its messages' tag, which keeps those of a rank's two sets apart.
 #include "worker/comm/peers.h"
 
 #include "common/memory.h"
+#include "worker/comm/carrier.h"
 #include "worker/comm/patience.h"
 
 #include <mpi.h>
 #include <stdlib.h>
 
-enum {
-    TEAM_TAG = 1
-};
+typedef struct posted_message {
+    MPI_Request request;
+    int peer;
+    bool incoming;
+} posted_message;
 
 typedef struct posted_messages {
     int count;
-    struct {
-        MPI_Request request;
-        int peer;
-    } messages[];
+    posted_message messages[];
 } posted_messages;
 
-void peers_open(peers *team, int job_rank, int count, double timeout) {
-    size_t bytes = sizeof *team->posted + 2 * (size_t)count * sizeof *team->posted->messages;
-    *team = (peers){.rank = job_rank % count,
-                    .count = count,
-                    .first = job_rank - job_rank % count,
-                    .timeout = timeout,
-                    .posted = memory_zeroed(1, bytes)};
+void peers_open(peers *members, int job_rank, rank_set set, double timeout) {
+    size_t bytes = sizeof(posted_messages) + 2 * (size_t)set.count * sizeof(posted_message);
+    *members = (peers){.rank = (job_rank - set.first) / set.stride,
+                       .count = set.count,
+                       .first = set.first,
+                       .stride = set.stride,
+                       .timeout = timeout,
+                       .arrived_bytes = NEW(size_t, (size_t)set.count),
+                       .posted = memory_zeroed(1, bytes)};
 }
 
-void peers_close(peers *team) {
-    free(team->posted);
+void peers_close(peers *members) {
+    free(members->arrived_bytes);
+    free(members->posted);
 }
 
-static MPI_Request *post(peers *team, int peer) {
-    posted_messages *posted = team->posted;
-    posted->messages[posted->count].peer = peer;
-    return &posted->messages[posted->count++].request;
+static MPI_Request *post(peers *members, int peer, bool incoming) {
+    posted_message *message = &members->posted->messages[members->posted->count++];
+    *message = (posted_message){.peer = peer, .incoming = incoming};
+    return &message->request;
 }
 
-void peers_send(peers *team, int to, const void *data, size_t bytes) {
-    MPI_Isend(data, (int)bytes, MPI_BYTE, team->first + to, TEAM_TAG, MPI_COMM_WORLD,
-              post(team, to));
+void peers_send(peers *members, int to, const void *data, size_t bytes) {
+    MPI_Isend(data, (int)bytes, MPI_BYTE, peers_job_rank(members, to), members->stride,
+              MPI_COMM_WORLD, post(members, to, false));
 }
 
-void peers_receive(peers *team, int from, void *data, size_t capacity) {
-    MPI_Irecv(data, (int)capacity, MPI_BYTE, team->first + from, TEAM_TAG, MPI_COMM_WORLD,
-              post(team, from));
+void peers_receive(peers *members, int from, void *data, size_t capacity) {
+    MPI_Irecv(data, (int)capacity, MPI_BYTE, peers_job_rank(members, from), members->stride,
+              MPI_COMM_WORLD, post(members, from, true));
 }
 
-shoal_status peers_wait(peers *team, double spin_seconds, const char *what) {
-    posted_messages *posted = team->posted;
-    int count = posted->count;
-    posted->count = 0;
-    patience wait = patience_for(team->timeout, spin_seconds);
-    for (int i = 0; i < count;) {
-        int done;
-        MPI_Test(&posted->messages[i].request, &done, MPI_STATUS_IGNORE);
-        if (done)
-            i++;
-        else if (!patience_pause(&wait))
-            return FAIL(SHOAL_DEADLINE_EXCEEDED, "waited %g s for rank %d in %s", team->timeout,
-                        team->first + posted->messages[i].peer, what);
+static bool is_done(peers *members, posted_message *message) {
+    int done, bytes;
+    MPI_Status status;
+    MPI_Test(&message->request, &done, &status);
+    if (done && message->incoming) {
+        MPI_Get_count(&status, MPI_BYTE, &bytes);
+        members->arrived_bytes[message->peer] = (size_t)bytes;
     }
+    return done;
+}
+
+shoal_status peers_wait(peers *members, double spin_seconds, const char *what) {
+    posted_message *messages = members->posted->messages;
+    int count = members->posted->count;
+    members->posted->count = 0;
+    patience wait = patience_for(members->timeout, spin_seconds);
+    for (int i = 0; i < count; i++)
+        while (!is_done(members, &messages[i])) {
+            ucx_progress();
+            if (!patience_pause(&wait))
+                return FAIL(SHOAL_DEADLINE_EXCEEDED, "waited %g s for rank %d in %s",
+                            members->timeout, peers_job_rank(members, messages[i].peer), what);
+        }
     return SHOAL_OK;
 }
 
-// Not a tree: teams are small, and a sleeping rank would hold up those below it.
-shoal_status peers_broadcast(peers *team, void *data, size_t bytes, const char *what) {
-    if (team->rank != 0)
-        peers_receive(team, 0, data, bytes);
+bool peers_have_spoken(peers *members) {
+    // A probe that finds nothing then looks at the links, and leaves what came to the next probe.
+    int found = 0;
+    for (int look = 0; look < 2 && !found; look++)
+        MPI_Iprobe(MPI_ANY_SOURCE, members->stride, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    return found;
+}
+
+// Not a tree: sets are small, and a sleeping rank would hold up those below it.
+shoal_status peers_broadcast(peers *members, void *data, size_t bytes, const char *what) {
+    if (members->rank != 0)
+        peers_receive(members, 0, data, bytes);
     else
-        for (int peer = 1; peer < team->count; peer++)
-            peers_send(team, peer, data, bytes);
-    return peers_wait(team, BRIEF_SPIN, what);
+        for (int peer = 1; peer < members->count; peer++)
+            peers_send(members, peer, data, bytes);
+    return peers_wait(members, BRIEF_SPIN, what);
+}
+
+shoal_status peers_gather(peers *members, void *all, size_t bytes, const char *what) {
+    for (int peer = 0; peer < members->count; peer++) {
+        if (peer == members->rank)
+            continue;
+        peers_receive(members, peer, (char *)all + (size_t)peer * bytes, bytes);
+        peers_send(members, peer, (char *)all + (size_t)members->rank * bytes, bytes);
+    }
+    return peers_wait(members, STEP_SPIN, what);
 }

@@ -1,27 +1,44 @@
-// Messages in host memory between the ranks of a team, over MPI. Post some, then wait for them all.
+// Messages in host memory among some ranks of the job, over MPI. Post some, then wait for them all.
 // Those between two ranks arrive in the order posted.
 #pragma once
 
 #include "common/status.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 
+// Ranks first, first + stride and so on, of the job.
+typedef struct rank_set {
+    int first, stride, count;
+} rank_set;
+
 typedef struct peers {
-    int rank, count;
-    int first; // rank 0's number in the job
+    int rank, count; // in the set
+    int first, stride;
     double timeout;
+    size_t *arrived_bytes; // of the last message from each peer
     struct posted_messages *posted;
 } peers;
 
-void peers_open(peers *team, int job_rank, int count, double timeout);
-void peers_close(peers *team);
+void peers_open(peers *members, int job_rank, rank_set set, double timeout);
+void peers_close(peers *members);
+
+static inline int peers_job_rank(const peers *members, int peer) {
+    return members->first + peer * members->stride;
+}
 
 // At most one send to each peer, and one receive from it, between waits.
-void peers_send(peers *team, int to, const void *data, size_t bytes);
-void peers_receive(peers *team, int from, void *data, size_t capacity);
+void peers_send(peers *members, int to, const void *data, size_t bytes);
+void peers_receive(peers *members, int from, void *data, size_t capacity);
 
-// A failure names the rank that was late and `what` it was late for. The team is then unusable.
-shoal_status peers_wait(peers *team, double spin_seconds, const char *what);
+// A failure names the rank that was late and `what` it was late for. The set is then unusable.
+shoal_status peers_wait(peers *members, double spin_seconds, const char *what);
+
+// Whether a peer has sent what this rank has not yet asked to receive.
+bool peers_have_spoken(peers *members);
 
 // From rank 0 to every other rank, for which `bytes` is the room that there is.
-shoal_status peers_broadcast(peers *team, void *data, size_t bytes, const char *what);
+shoal_status peers_broadcast(peers *members, void *data, size_t bytes, const char *what);
+
+// `all` is [count][bytes], and this rank has filled its own row.
+shoal_status peers_gather(peers *members, void *all, size_t bytes, const char *what);

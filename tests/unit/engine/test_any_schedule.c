@@ -1,0 +1,156 @@
+// Whatever the limits, and whenever requests come and go, each gets the tokens that it would alone.
+#include "simulation.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+enum {
+    SEEDS = 1500,
+    REQUESTS = 40,
+    LONGEST = 96
+};
+
+// A request as its client sees it.
+typedef struct client {
+    int32_t tokens[LONGEST], stop_token;
+    int prompt_length, length, max_tokens;
+    bool ended;
+} client;
+
+typedef struct trial {
+    unsigned random;
+    simulation run;
+    client clients[REQUESTS];
+    int submitted;
+} trial;
+
+static int draw(trial *self, int least, int most) {
+    return least + rand_r(&self->random) % (most - least + 1);
+}
+
+static engine_limits draw_limits(trial *self) {
+    engine_limits limits = {.max_context = draw(self, 8, LONGEST)};
+    cache_shape *shape = &limits.cache;
+    limits.max_rows = draw(self, 0, 3) ? draw(self, 8, 100) : draw(self, 1, 7);
+    limits.slots = draw(self, 1, MIN(limits.max_rows, 12));
+    limits.graphs = draw(self, 0, 1);
+    limits.all_logits = !draw(self, 0, 4);
+    shape->page_tokens = 1 << draw(self, 0, 3);
+    shape->pages = limits_page_stride(&limits) * (draw(self, 0, 1) ? 1 : draw(self, 2, 8));
+    shape->reuses_prefixes = draw(self, 0, 7);
+    shape->needs_snapshots = draw(self, 0, 3);
+    if (shape->reuses_prefixes && shape->needs_snapshots)
+        shape->snapshots = draw(self, 0, 1) ? draw(self, 0, 3) : 40;
+    limits.tap_slots = draw(self, 0, MIN(shape->snapshots, 3));
+    return limits;
+}
+
+// Most prompts begin as an earlier request did, its answer included.
+static void submit(trial *self) {
+    int id = self->submitted++, context = self->run.limits.max_context;
+    client *made = &self->clients[id];
+    made->length = made->prompt_length = draw(self, 1, context - 1);
+    made->max_tokens = draw(self, 0, context - made->length);
+    made->stop_token = draw(self, 0, TOY_POISON - 1);
+    for (int i = 0; i < made->length; i++)
+        made->tokens[i] = draw(self, 0, TOY_POISON - 1);
+    if (id && draw(self, 0, 4)) {
+        const client *earlier = &self->clients[draw(self, MAX(0, id - 4), id - 1)];
+        int shared = draw(self, 0, 1) ? earlier->length : draw(self, 0, earlier->length);
+        memcpy(made->tokens, earlier->tokens, MIN(shared, made->length) * sizeof *made->tokens);
+    }
+    // It may have been started elsewhere.
+    int resumed =
+        made->max_tokens > 1 && !draw(self, 0, 5) ? draw(self, 1, made->max_tokens - 1) : 0;
+    for (; resumed > 0; resumed--)
+        made->tokens[made->length++] = draw(self, 0, TOY_POISON - 1);
+    request asked = toy_request((uint64_t)id, made->tokens, made->length, made->max_tokens);
+    asked.prompt_length = made->prompt_length;
+    ARRAY_PUSH(&asked.stop_tokens, made->stop_token);
+    scheduler_submit(self->run.queue, &asked, &self->run.events);
+}
+
+static void check_event(trial *self, const request_event *event) {
+    client *owner = &self->clients[event->id];
+    assert_false(owner->ended);
+    assert_int_equal(event->offset, owner->length - owner->prompt_length);
+    assert_in_range(event->cached_tokens, 0, owner->prompt_length);
+    assert_int_equal(event->has_token, owner->max_tokens > 0);
+    finish_reason wanted = FINISH_LENGTH;
+    if (event->has_token) {
+        int32_t token = toy_next_token(&self->run, owner->tokens, owner->length, event->id);
+        assert_int_equal(event->sample.token, token);
+        owner->tokens[owner->length++] = token;
+        if (token == owner->stop_token)
+            wanted = FINISH_STOP;
+        else if (event->offset + 1 < owner->max_tokens)
+            wanted = FINISH_NOT_YET;
+    }
+    assert_int_equal(event->finish, wanted);
+    owner->ended = wanted != FINISH_NOT_YET;
+}
+
+static void check_events(trial *self) {
+    for (size_t i = 0; i < self->run.events.count; i++)
+        check_event(self, &self->run.events.items[i]);
+    self->run.events.count = 0;
+}
+
+static void act(trial *self, int eagerness) {
+    int choice = draw(self, 0, 399);
+    if (choice < eagerness) {
+        submit(self);
+    } else if (choice < eagerness + 8 && self->submitted) {
+        int id = draw(self, MAX(0, self->submitted - 8), self->submitted - 1);
+        scheduler_cancel(self->run.queue, (uint64_t)id);
+        self->clients[id].ended = true;
+    } else if (choice == 399 && !draw(self, 0, 3)) {
+        scheduler_cancel_all(self->run.queue);
+        for (int id = 0; id < self->submitted; id++)
+            self->clients[id].ended = true;
+    } else if (choice % 2) {
+        simulation_launch(&self->run);
+    } else {
+        simulation_complete(&self->run);
+    }
+    check_events(self);
+    if (scheduler_audit(self->run.queue) != SHOAL_OK)
+        fail_msg("%s", status_message());
+}
+
+static void every_request_gets_its_own_tokens(void **state) {
+    int64_t preemptions = 0, restores = 0, tapped_steps = 0;
+    for (unsigned *seed = *state; *seed < SEEDS; ++*seed) {
+        trial self = {.random = *seed};
+        self.run = simulation_open(draw_limits(&self));
+        for (int eagerness = draw(&self, 10, 120); self.submitted < REQUESTS;)
+            act(&self, eagerness);
+        simulation_drain(&self.run);
+        check_events(&self);
+        for (int id = 0; id < REQUESTS; id++)
+            assert_true(self.clients[id].ended);
+        preemptions += (int64_t)scheduler_measure(self.run.queue).preemptions;
+        restores += self.run.restores;
+        tapped_steps += self.run.tapped_steps;
+        simulation_close(&self.run);
+    }
+    assert_true(MIN(preemptions, MIN(restores, tapped_steps)) > SEEDS);
+}
+
+static int name_a_failing_seed(void **state) {
+    const unsigned *seed = *state;
+    if (*seed < SEEDS)
+        print_error("with seed %u\n", *seed);
+    return 0;
+}
+
+int main(void) {
+    unsigned seed = 0;
+    const struct CMUnitTest tests[] = {cmocka_unit_test_prestate_setup_teardown(
+        every_request_gets_its_own_tokens, NULL, name_a_failing_seed, &seed)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,223 @@
+// The rules of docs/engine.md, one at a time, at a GPU's usual limits.
+#include "simulation.h"
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+enum {
+    PAGE = 128,
+    ROWS = 4096
+};
+
+static simulation open_with(int max_context, int pages) {
+    return simulation_open((engine_limits){
+        .max_context = max_context,
+        .max_rows = ROWS,
+        .slots = 96,
+        .tap_slots = 8,
+        .cache = {PAGE, pages, .reuses_prefixes = true, .needs_snapshots = true, .snapshots = 512},
+        .graphs = true,
+    });
+}
+
+// The first `shared` tokens are the same for every id.
+static request drawn_request(unsigned id, int shared, int length, int max_tokens) {
+    int32_t *tokens = NEW(int32_t, (size_t)length);
+    unsigned common = 12345, own = id;
+    for (int i = 0; i < length; i++)
+        tokens[i] = rand_r(i < shared ? &common : &own) % TOY_POISON;
+    request asked = toy_request(id, tokens, length, max_tokens);
+    free(tokens);
+    return asked;
+}
+
+static void submit(simulation *run, unsigned id, int shared, int length, int max_tokens) {
+    request asked = drawn_request(id, shared, length, max_tokens);
+    scheduler_submit(run->queue, &asked, &run->events);
+}
+
+static request_event last_event(const simulation *run) {
+    return run->events.items[run->events.count - 1];
+}
+
+// Checks the answer too.
+static int cached_tokens_of(simulation *run, request asked) {
+    int32_t token = toy_next_token(run, asked.tokens.items, (int)asked.tokens.count, asked.seed);
+    scheduler_submit(run->queue, &asked, &run->events);
+    simulation_drain(run);
+    assert_int_equal(last_event(run).sample.token, token);
+    return last_event(run).cached_tokens;
+}
+
+static void step(simulation *run) {
+    assert_true(simulation_launch(run));
+    assert_true(simulation_complete(run));
+}
+
+static void snapshots_do_not_lengthen_a_prefill(void **state) {
+    (void)state;
+    simulation run = open_with(16384, 1024);
+    submit(&run, 1, 8192, 8192, 1);
+    simulation_drain(&run);
+    assert_int_equal(run.steps, 2);
+    // Routine snapshots; seven eighths and fifteen sixteenths; the last boundary; the end.
+    const int parted[] = {2100, 6143, 7200, 7700, 8100, 8192};
+    const int cached[] = {2048, 4096, 7168, 7680, 8064, 8192};
+    for (unsigned i = 0; i < COUNT_OF(parted); i++)
+        assert_int_equal(cached_tokens_of(&run, drawn_request(2 + i, parted[i], 8300, 1)),
+                         cached[i]);
+    simulation_close(&run);
+}
+
+static void prompts_never_hold_up_decoding(void **state) {
+    (void)state;
+    simulation run = open_with(32768, 1024);
+    for (unsigned id = 1; id <= 50; id++)
+        submit(&run, id, 0, 10, 100);
+    step(&run);
+    step(&run);
+    assert_int_equal(run.last.kind, PLAN_GRAPH);
+    assert_int_equal(run.last.rows, 64);
+    submit(&run, 51, 0, 5 * (ROWS - PAGE), 1);
+    for (int chunk = 0; chunk < 5; chunk++) {
+        run.events.count = 0;
+        step(&run);
+        assert_int_equal(run.events.count, chunk < 4 ? 50 : 51);
+    }
+    simulation_close(&run);
+}
+
+static void the_next_step_is_planned_before_this_one_is_back(void **state) {
+    (void)state;
+    simulation run = open_with(1024, 8);
+    submit(&run, 1, 0, 10, 3);
+    assert_true(simulation_launch(&run) && simulation_launch(&run));
+    assert_false(simulation_launch(&run));
+    simulation_drain(&run);
+    assert_int_equal(run.rows, 10 + 2);
+    simulation_close(&run);
+}
+
+static void requests_that_arrive_together_share_their_prefix(void **state) {
+    (void)state;
+    simulation run = open_with(4096, 1024);
+    for (unsigned id = 1; id <= 20; id++)
+        submit(&run, id, 1000, 1500, 1);
+    simulation_drain(&run);
+    // The second shows where they part, and takes the snapshot that the rest start from.
+    assert_int_equal(run.rows, 2 * 1500 + 18 * (1500 - 7 * PAGE));
+    simulation_close(&run);
+}
+
+static void a_conversation_goes_on_from_its_last_answer(void **state) {
+    (void)state;
+    simulation run = open_with(4096, 64);
+    submit(&run, 1, 0, 200, 500);
+    simulation_drain(&run);
+    request next = drawn_request(1, 0, 200, 1);
+    for (size_t i = 0; i < run.events.count; i++)
+        ARRAY_PUSH(&next.tokens, run.events.items[i].sample.token);
+    next.prompt_length = 700;
+    assert_int_equal(cached_tokens_of(&run, next), 5 * PAGE);
+    simulation_close(&run);
+}
+
+static void the_youngest_gives_way_and_loses_little(void **state) {
+    (void)state;
+    simulation run = open_with(1024, 8);
+    submit(&run, 1, 0, 3 * PAGE + 10, 130);
+    submit(&run, 2, 0, 3 * PAGE - 10, 200);
+    simulation_drain(&run);
+    assert_int_equal(scheduler_measure(run.queue).preemptions, 1);
+    assert_int_equal(last_event(&run).id, 2);
+    assert_in_range(run.rows - (6 * PAGE + 129 + 199), 1, PAGE);
+    simulation_close(&run);
+}
+
+static void a_prompt_of_a_million_tokens_fits_its_own_pages(void **state) {
+    (void)state;
+    const int context = 1 << 20;
+    simulation run = open_with(context, context / PAGE);
+    submit(&run, 1, 0, context - 4, 4);
+    simulation_drain(&run);
+    assert_int_equal(run.steps, context / ROWS + 3);
+    assert_int_equal(last_event(&run).finish, FINISH_LENGTH);
+    submit(&run, 1, 0, context - 4, 4);
+    simulation_drain(&run);
+    assert_int_equal(last_event(&run).cached_tokens, context - PAGE);
+    simulation_close(&run);
+}
+
+static void logits_that_are_not_finite_fail_one_request(void **state) {
+    (void)state;
+    simulation run = open_with(1024, 64);
+    request poisoned = drawn_request(1, 300, 300, 5);
+    poisoned.tokens.items[290] = TOY_POISON;
+    scheduler_submit(run.queue, &poisoned, &run.events);
+    submit(&run, 2, 0, 20, 5);
+    simulation_drain(&run);
+    assert_int_equal(run.events.count, 1 + 5);
+    assert_int_equal(run.events.items[0].status, SHOAL_INTERNAL);
+    assert_int_equal(last_event(&run).finish, FINISH_LENGTH);
+    assert_int_equal(cached_tokens_of(&run, drawn_request(3, 300, 300, 1)), 0);
+    simulation_close(&run);
+}
+
+#define REFUSED(change, code, cause)                                                               \
+    do {                                                                                           \
+        request asked = drawn_request(1, 0, 10, 5);                                                \
+        change;                                                                                    \
+        expect_refusal(&run, &asked, code, cause);                                                 \
+    } while (0)
+
+static void expect_refusal(simulation *run, request *asked, shoal_status code, const char *cause) {
+    run->events.count = 0;
+    scheduler_submit(run->queue, asked, &run->events);
+    assert_int_equal(run->events.count, 1);
+    request_event event = last_event(run);
+    assert_int_equal(event.finish, FINISH_ERROR);
+    assert_int_equal(event.status, code);
+    if (!strstr(event.message, cause))
+        fail_msg("\"%s\" does not say \"%s\"", event.message, cause);
+    assert_false(simulation_launch(run));
+}
+
+static void bad_requests_are_answered_at_once(void **state) {
+    (void)state;
+    const shoal_status invalid = SHOAL_INVALID_ARGUMENT;
+    simulation run = open_with(1024, 8);
+    REFUSED(asked.prompt_length = asked.tokens.count = 0, invalid, "empty");
+    REFUSED(asked.tokens.items[9] = TOY_VOCABULARY, invalid, "token 50 is outside");
+    REFUSED(asked.tokens.items[0] = TOKEN_FROM_CURSOR, invalid, "token -1 is outside");
+    REFUSED(ARRAY_PUSH(&asked.stop_tokens, -7), invalid, "stop token -7");
+    REFUSED(asked.max_tokens = 1015, SHOAL_OUT_OF_RANGE, "context limit of 1024");
+    REFUSED(asked.max_tokens = UINT32_MAX, SHOAL_OUT_OF_RANGE, "context limit of 1024");
+    REFUSED(asked.prompt_length = 5, invalid, "5 tokens have been generated already");
+    REFUSED(asked.temperature = NAN, invalid, "temperature");
+    REFUSED(asked.temperature = -1, invalid, "temperature");
+    REFUSED(asked.top_p = 0, invalid, "top_p");
+    REFUSED(asked.top_p = NAN, invalid, "top_p");
+    REFUSED(asked.top_count = SAMPLE_MAX_TOP + 1, invalid, "top_logprobs");
+    assert_int_equal(cached_tokens_of(&run, drawn_request(2, 0, 1023, 1)), 0);
+    simulation_close(&run);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(snapshots_do_not_lengthen_a_prefill),
+        cmocka_unit_test(prompts_never_hold_up_decoding),
+        cmocka_unit_test(the_next_step_is_planned_before_this_one_is_back),
+        cmocka_unit_test(requests_that_arrive_together_share_their_prefix),
+        cmocka_unit_test(a_conversation_goes_on_from_its_last_answer),
+        cmocka_unit_test(the_youngest_gives_way_and_loses_little),
+        cmocka_unit_test(a_prompt_of_a_million_tokens_fits_its_own_pages),
+        cmocka_unit_test(logits_that_are_not_finite_fail_one_request),
+        cmocka_unit_test(bad_requests_are_answered_at_once),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -36,18 +36,3 @@ __device__ __forceinline__ uint32_t transpose_fragment(uint32_t pair) {
     asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     return pair;
 }
-
-// Four such matrices. Lane i gives the address of row i % 8 of matrix i / 8.
-template <bool Transposed>
-__device__ __forceinline__ void load_fragments(uint32_t (&to)[4], uint32_t from) {
-    if constexpr (Transposed)
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(from)
-                     : "memory");
-    else
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(from)
-                     : "memory");
-}

@@ -216,6 +216,18 @@ static int make_folders(char *path) {
     return error;
 }
 
+shoal_status run_dir_make(const char *given, char **path) {
+    char *chosen;
+    TRY(run_dir_choose(given, &chosen));
+    int error = make_folders(chosen);
+    *path = realpath(chosen, NULL);
+    if (!*path)
+        status_set_message("cannot use %s as the run directory: %s", chosen,
+                           strerror(error ? error : errno));
+    free(chosen);
+    return *path ? SHOAL_OK : SHOAL_FAILED_PRECONDITION;
+}
+
 static void remove_published(const run_dir *dir) {
     for (int role = 0; role < RUN_DIR_ROLES; role++)
         unlinkat(dir->folder, role_files[role], 0);

@@ -39,6 +39,10 @@ typedef struct run_dir_keys {
 // $XDG_STATE_HOME or ~/.local/state. The caller frees *path.
 shoal_status run_dir_choose(const char *given, char **path);
 
+// The same as an absolute path, since ranks on other hosts may start in another folder. Makes the
+// folder if need be.
+shoal_status run_dir_make(const char *given, char **path);
+
 // Reads the role's file. UNAVAILABLE, with a message for users, if it is not there yet or was left
 // by a coordinator on this host that has since died: the caller may try again. Whether one on
 // another host lives shows only on connecting.

@@ -167,6 +167,27 @@ void settings_forward(const settings *values, settings_user user, string_array *
     }
 }
 
+char *settings_value_text(const settings *values, setting_id id) {
+    const setting_row *row = &setting_rows[id];
+    const void *field = (const char *)values + row->offset;
+    const char *text = row->placeholder;
+    switch (row->kind) {
+    case KIND_INTEGER:
+        return memory_format("%" PRId64, *(const int64_t *)field);
+    case KIND_REAL:
+        return memory_format("%g", *(const double *)field);
+    case KIND_SWITCH:
+        return memory_format("%s", *(const bool *)field ? "on" : "off");
+    case KIND_CHOICE:
+        for (int index = 0; index < *(const int *)field; index++)
+            text += strcspn(text, "|") + 1;
+        return memory_format("%.*s", (int)strcspn(text, "|"), text);
+    case KIND_TEXT:
+        text = *(const char *const *)field;
+    }
+    return memory_format("%s", text ? text : "unset");
+}
+
 log_level settings_log_level(const settings *values) {
     static const log_level by_choice[] = {LOG_INFO, LOG_DEBUG, LOG_WARNING, LOG_ERROR};
     return by_choice[values->log_level];

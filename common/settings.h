@@ -18,7 +18,7 @@
 #include <stdint.h>
 #include <stdio.h>
 
-// Who takes a setting. `shoal serve` takes those of the two programs that it starts as well.
+// Who takes a setting. `shoal serve` and `shoal doctor` also take those of what they start.
 typedef enum settings_user {
     FOR_SERVE = 1 << 0,
     FOR_COORDINATOR = 1 << 1,
@@ -29,6 +29,9 @@ typedef enum settings_user {
     FOR_CHAT = 1 << 6,
     FOR_STATUS = 1 << 7,
     FOR_ENV = 1 << 8,
+    FOR_DOCTOR = 1 << 14,
+    FOR_DOCTOR_RANK = 1 << 15,
+    FOR_RANKS = FOR_WORKER | FOR_DOCTOR_RANK,
     FOR_CLIENTS = FOR_GENERATE | FOR_CHAT | FOR_STATUS | FOR_ENV,
     FOR_ALL = 0xffff,
 } settings_user;
@@ -82,6 +85,9 @@ shoal_status settings_set(settings *values, setting_id id, const char *text);
 
 // Appends `--name=VALUE` for each given setting that the program `user` takes.
 void settings_forward(const settings *values, settings_user user, string_array *command);
+
+// A setting's value in one spelling, whichever the user chose: "4096" for 4K. The caller frees it.
+char *settings_value_text(const settings *values, setting_id id);
 
 log_level settings_log_level(const settings *values);
 

@@ -19,7 +19,7 @@ static const struct {
     {FOR_WORKER, "worker"}, {FOR_CHECK, "check"},
     {FOR_SYNTH, "synth"},   {FOR_GENERATE, "generate"},
     {FOR_CHAT, "chat"},     {FOR_STATUS, "status"},
-    {FOR_ENV, "env"},
+    {FOR_ENV, "env"},       {FOR_DOCTOR | FOR_DOCTOR_RANK, "doctor"},
 };
 
 static char *integer_text(int64_t number) {

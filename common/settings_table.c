@@ -43,5 +43,7 @@ setting_spelling setting_variable(const setting_row *row) {
 bool setting_is_for(const setting_row *row, settings_user user) {
     if (user & FOR_SERVE)
         user |= FOR_COORDINATOR | FOR_WORKER;
+    if (user & FOR_DOCTOR)
+        user |= FOR_DOCTOR_RANK;
     return (row->users & user) != 0;
 }

@@ -1,6 +1,7 @@
 // shoal-coordinator: starts the parts, runs their one event loop, and drains on a signal.
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/network.h"
 #include "common/numbers.h"
 #include "common/run_dir.h"
 #include "common/settings.h"
@@ -112,8 +113,15 @@ static shoal_status listen_for(coordinator *self, run_dir_role role, void **sock
                                run_dir_access *access) {
     const settings *options = self->shared.options;
     bool clients = role == RUN_DIR_CLIENTS;
-    shoal_status status = wire_server_listen(
-        self->sockets, role, clients ? options->rpc : options->worker_rpc, socket, access);
+    const char *endpoint = clients ? options->rpc : options->worker_rpc;
+    char on_interface[32];
+    if (options->interface && !options->given[clients ? SETTING_rpc : SETTING_worker_rpc]) {
+        network_interface chosen;
+        TRY(network_find(options->interface, &chosen));
+        snprintf(on_interface, sizeof on_interface, "tcp://%s:0", chosen.address);
+        endpoint = on_interface;
+    }
+    shoal_status status = wire_server_listen(self->sockets, role, endpoint, socket, access);
     if (status != SHOAL_OK)
         return FAIL(status, "%s: %s", clients ? "--rpc" : "--worker-rpc", status_message());
     return SHOAL_OK;

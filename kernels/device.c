@@ -7,6 +7,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define GIB(bytes) ((double)(bytes) / (1 << 30))
 
@@ -26,6 +27,11 @@ OPERATIONS(DEFINE_OPERATION)
 #ifndef SHOAL_HAS_CUDA
 int device_gpu_count(void) {
     return 0;
+}
+
+void device_gpu_bus_id(int ordinal, char *id, size_t room) {
+    (void)ordinal;
+    memset(id, 0, room);
 }
 
 shoal_status device_open_gpu(int ordinal, device **opened) {

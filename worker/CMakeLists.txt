@@ -1,6 +1,6 @@
-foreach(folder comm cache weights experts models tools engine link)
+foreach(folder comm host cache weights experts models tools engine link)
   add_subdirectory(${folder})
 endforeach()
 
-add_executable(shoal-worker main.c placement.c serve.c start.c)
-target_link_libraries(shoal-worker PRIVATE worker_engine worker_link worker_tools)
+add_executable(shoal-worker main.c serve.c start.c)
+target_link_libraries(shoal-worker PRIVATE worker_engine worker_host worker_link worker_tools PkgConfig::xxhash)

@@ -1,6 +1,7 @@
 // shoal-worker: a rank of a group, or one of the tools that need to know a model.
 #include "rank.h"
 
+#include "worker/host/arrival.h"
 #include "worker/tools/tools.h"
 
 #include <signal.h>
@@ -14,6 +15,13 @@ static const char usage[] = "usage: mpirun -np RANKS shoal-worker --model DIR [f
                             "       shoal-worker check MODEL [flags]\n"
                             "       shoal-worker synth [flags]";
 
+static atomic_bool asked_to_leave;
+
+static void ask_to_leave(int number) {
+    (void)number;
+    asked_to_leave = true;
+}
+
 static shoal_status parse(int argc, char **argv, settings *options) {
     TRY(settings_parse(FOR_WORKER, argc, argv, options));
     if (options->argument_count)
@@ -23,7 +31,7 @@ static shoal_status parse(int argc, char **argv, settings *options) {
 }
 
 static shoal_status run(rank *self, shoal_status parsed) {
-    TRY(world_agree(&self->job, parsed));
+    TRY(arrive(&self->options, FOR_WORKER, parsed, &self->job, &self->place));
     TRY(rank_start(self));
     shoal_status reason = rank_serve(self);
     self->job.timeout = MAX(self->options.step_timeout, LEAST_STOP_SECONDS);
@@ -36,22 +44,17 @@ int main(int argc, char **argv) {
     if (argc > 1 && strcmp(argv[1], "synth") == 0)
         return tool_synth(argc - 1, argv + 1);
 
-    rank self = {.options = settings_defaults};
+    rank self = {.options = settings_defaults, .asked_to_leave = &asked_to_leave};
     shoal_status parsed = parse(argc, argv, &self.options);
     if (parsed == SHOAL_OK && self.options.help) {
         settings_write_help(stdout, FOR_WORKER, usage);
         return EXIT_SUCCESS;
     }
-    signal(SIGPIPE, SIG_IGN);
-    world_join(&self.job, self.options.start_timeout);
-    char who[32];
-    snprintf(who, sizeof who, "rank %d", self.job.rank);
-    log_start(who, settings_log_level(&self.options));
-
+    signal(SIGUSR1, ask_to_leave);
     shoal_status status = run(&self, parsed);
     // After a failure the device may be stuck, and freeing its memory would wait for it.
     if (status == SHOAL_OK || !self.dev || self.dev->kind == DEVICE_CPU)
         rank_close(&self);
-    world_leave();
+    world_leave(&self.job);
     return status == SHOAL_OK ? EXIT_SUCCESS : EXIT_FAILURE;
 }

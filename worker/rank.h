@@ -3,6 +3,7 @@
 
 #include "worker/engine/recorder.h"
 #include "worker/engine/sizing.h"
+#include "worker/host/placement.h"
 #include "worker/link/link.h"
 
 typedef struct rank {
@@ -13,7 +14,7 @@ typedef struct rank {
     model *network;
     weight_plan *weights;
     device *dev;
-    int sharers; // ranks that draw on this device's memory, this one among them
+    placement place;
     comm *team;
     device_arena buffers;
     imposed_picks *imposed;
@@ -21,7 +22,9 @@ typedef struct rank {
     engine_limits limits;
     runner *steps;
     struct rank_identity *identities; // [job.size]
-    char group_id[96];
+    char group_id[160];
+    uint64_t checkpoint; // a hash of its config and headers
+    const atomic_bool *asked_to_leave;
     // A leader's:
     coordinator_link *link;
     recorder *records;

@@ -1,10 +1,10 @@
 // A rank's start, as stages. After each, the ranks learn whether all have passed it, so none waits
 // in a collective for one that has given up.
-#include "placement.h"
 #include "rank.h"
 
 #include "common/clock.h"
 #include "common/json_file.h"
+#include "worker/host/agreement.h"
 #include "worker/tools/imposed_picks.h"
 #include "worker/weights/loader.h"
 
@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 static shoal_status open_model(rank *self) {
     const settings *options = &self->options;
@@ -29,7 +30,10 @@ static shoal_status open_model(rank *self) {
 
 static shoal_status declare_shard(rank *self) {
     const settings *options = &self->options;
-    TRY(placement_open_device(options, &self->job, &self->dev, &self->sharers));
+    TRY(placement_open_device(options, &self->job, &self->place, &self->dev));
+    char *where = placement_describe(&self->place, self->dev);
+    log_info("runs on %s", where);
+    free(where);
     self->limits = sizing_of_steps(options, self->dev->kind);
     model_shard shard = {.rank = self->job.rank % self->layout.tp,
                          .ranks = self->layout.tp,
@@ -41,42 +45,30 @@ static shoal_status declare_shard(rank *self) {
     return sizing_of_cache(options, self->dev->kind, self->network, &self->limits);
 }
 
-// Ranks that differ in any of these would misread each other's messages.
 static shoal_status compare_ranks(rank *self) {
-    static const char *const names[] = {"checkpoint",  "--device",   "--tp",
-                                        "--precision", "--max-rows", "--record-logits",
-                                        "--no-graphs"};
-    typedef uint64_t traits[COUNT_OF(names)];
-    const engine_limits *limits = &self->limits;
-    traits own = {weights_fingerprint(self->weights),
-                  self->dev->kind,
-                  (uint64_t)self->layout.tp,
-                  self->network->shard.exact,
-                  (uint64_t)limits->max_rows,
-                  limits->all_logits,
-                  limits->graphs};
-    traits *all = NEW(traits, (size_t)self->job.size);
-    memcpy(all[self->job.rank], own, sizeof own);
-    world_gather(&self->job, all, sizeof own);
-    size_t same = 0;
-    while (same < COUNT_OF(names) && own[same] == all[0][same])
-        same++;
-    free(all);
-    if (same < COUNT_OF(names))
-        return FAIL(SHOAL_FAILED_PRECONDITION, "rank %d differs from rank 0 in its %s",
-                    self->job.rank, names[same]);
-    return SHOAL_OK;
+    char *config = json_dumps(self->config, JSON_COMPACT | JSON_SORT_KEYS);
+    uint64_t config_hash = XXH3_64bits(config, strlen(config));
+    uint64_t headers_hash = weights_fingerprint(self->weights);
+    free(config);
+    self->checkpoint = config_hash ^ headers_hash;
+    trait traits[] = {trait_of_hash("checkpoint's config.json", config_hash),
+                      trait_of_hash("checkpoint's tensors", headers_hash),
+                      trait_of("device", self->dev->kind == DEVICE_CUDA ? "a GPU" : "the CPU")};
+    return agreement_on(&self->job, traits, COUNT_OF(traits));
 }
 
 static void gather_identities(rank *self) {
     self->identities = NEW(rank_identity, (size_t)self->job.size);
     rank_identity *own = &self->identities[self->job.rank];
-    gethostname(own->host, sizeof own->host - 1);
-    snprintf(own->device, sizeof own->device, "%s", self->dev->name);
+    memcpy(own->host, self->job.hosts[self->job.rank], sizeof own->host);
+    char *where = placement_describe(&self->place, self->dev);
+    snprintf(own->device, sizeof own->device, "%s", where);
+    free(where);
     own->pid = getpid();
     world_gather(&self->job, self->identities, sizeof *own);
-    snprintf(self->group_id, sizeof self->group_id, "%s:%d", self->identities[0].host,
-             self->identities[0].pid);
+    const char *name = self->options.group_name;
+    snprintf(self->group_id, sizeof self->group_id, "%.64s%s%s:%d", name ? name : "",
+             name ? "@" : "", self->identities[0].host, self->identities[0].pid);
 }
 
 static shoal_status connect_team(rank *self) {
@@ -95,7 +87,7 @@ static shoal_status fit_memory(const rank *self, engine_limits *limits) {
 static shoal_status check_memory(rank *self) {
     self->steps = runner_open(self->network, self->dev, self->team, &self->limits, &self->buffers);
     self->budget = (memory_budget){
-        .available = placement_memory(&self->options, self->dev, self->sharers),
+        .available = placement_memory(&self->options, &self->place, self->dev),
         .weights = weights_bytes(self->weights),
         .buffers = self->buffers.bytes,
     };
@@ -125,6 +117,8 @@ static shoal_status register_team(rank *self) {
         .model_path = options->model,
         .model_type = json_string_value(json_object_get(self->config, "model_type")),
         .vocab_size = self->network->vocab_size,
+        .checkpoint = self->checkpoint,
+        .asked_to_leave = self->asked_to_leave,
         .ranks = &self->identities[self->job.rank],
     };
     TRY(recorder_open(options->record_logits, options->record_steps, team.team_index, self->network,

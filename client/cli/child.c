@@ -16,14 +16,16 @@ enum {
 };
 static const char ERROR_LABEL[] = ": error: ";
 
-shoal_status child_start(child *started, char *name, const string_array *words) {
+shoal_status child_start(child *started, char *name, const string_array *words,
+                         bool shares_output) {
     *started = (child){.name = name, .output = -1};
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return FAIL(SHOAL_RESOURCE_EXHAUSTED, "cannot make a pipe: %s", strerror(errno));
     started->output = ends[0];
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
-    shoal_status status = process_start(words, ends[1], &started->pid);
+    shoal_status status =
+        process_start(words, shares_output ? STDOUT_FILENO : ends[1], ends[1], &started->pid);
     close(ends[1]);
     return status;
 }
@@ -57,22 +59,29 @@ static void extend_notice(child *source, const char *line) {
 }
 
 static void finish_notice(child *source) {
-    // mpirun says this before any notice that names a rank.
+    // mpirun says these before any notice that names a cause.
     if (source->notice.count > 0 && !source->first_notice &&
+        !matches("MPI_ABORT was invoked*", source->notice.items) &&
         !matches("Primary job*terminated normally*", source->notice.items))
         source->first_notice = memory_format("%s", source->notice.items);
     source->notice.count = 0;
 }
 
-// True if the line is mpirun's own.
+// True if the line is the launcher's own.
 static bool note_launcher_line(child *source, const char *line) {
     if (matches("--------------------*", line)) {
         source->in_notice = !source->in_notice;
         finish_notice(source);
     } else if (source->in_notice) {
         extend_notice(source, line);
-    } else if (matches("mpirun: *", line)) {
-        extend_notice(source, line + strlen("mpirun: "));
+    } else if (matches("ssh: *", line) || matches("*: Permission denied (*", line) ||
+               matches("Host key verification failed*", line)) {
+        extend_notice(source, line);
+        finish_notice(source);
+    } else if (matches("mpirun: *", line) || matches("srun: *", line) ||
+               matches("slurmstepd*: error: *", line)) {
+        const char *label = strstr(line, ERROR_LABEL);
+        extend_notice(source, label ? label + strlen(ERROR_LABEL) : strchr(line, ' '));
         finish_notice(source);
     } else {
         return matches("Type 'mpirun --help'*", line) || matches("*sent help message*", line) ||

@@ -1,7 +1,7 @@
 // A program that `shoal serve` runs, and the relay of what it writes.
 //
 // When a start fails, every rank, the coordinator and mpirun each have something to say. The relay
-// passes ordinary lines on, but keeps back errors and mpirun's boxed notices, so that the user gets
+// passes ordinary lines on, but keeps back errors and the launcher's notices, so that the user gets
 // the cause once, and last.
 #pragma once
 
@@ -27,8 +27,9 @@ typedef struct child {
     char *first_error, *first_notice;
 } child;
 
-// Takes `name`, even on failure.
-shoal_status child_start(child *started, char *name, const string_array *words);
+// Takes `name`, even on failure. With `shares_output`, only standard error is relayed, and standard
+// output is this process's.
+shoal_status child_start(child *started, char *name, const string_array *words, bool shares_output);
 
 // Relays what is there to read, without blocking.
 void child_relay(child *source, relay_mode mode);

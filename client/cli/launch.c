@@ -3,78 +3,226 @@
 #include "client/cli/process.h"
 #include "common/numbers.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <unistd.h>
 
-// mpirun takes its options with one dash or two.
-static bool user_gave(const settings *values, const char *option) {
-    for (int index = 0; index < values->tail_count; index++) {
-        const char *word = values->tail[index];
-        if (word[0] == '-' && strcmp(word + strspn(word, "-"), option) == 0)
+// In the order of the `launcher` setting's choices.
+enum {
+    LAUNCHER_MPIRUN,
+    LAUNCHER_SRUN
+};
+
+// mpirun takes its options with one dash or two. `names` is "|first|second|".
+static bool is_option(const char *word, const char *names) {
+    const char *name = word + strspn(word, "-");
+    char *wanted = memory_format("|%.*s|", (int)strcspn(name, "="), name);
+    bool found = name != word && strstr(names, wanted);
+    free(wanted);
+    return found;
+}
+
+static bool user_gave(const launch_plan *plan, const char *names) {
+    for (size_t index = 0; index < plan->arguments.count; index++)
+        if (is_option(plan->arguments.items[index], names))
             return true;
-    }
     return false;
 }
 
-shoal_status launch_check(const settings *values) {
-    if (user_gave(values, "np") || user_gave(values, "n") || user_gave(values, "c"))
-        return FAIL(SHOAL_INVALID_ARGUMENT, "give the number of ranks as --ranks, not to mpirun");
+static bool user_places_ranks(const launch_plan *plan) {
+    return user_gave(plan, "|H|host|default-hostfile|rf|rankfile|w|nodelist|N|nodes|");
+}
+
+static shoal_status read_arguments(launch_plan *plan) {
+    const settings *values = plan->values;
+    for (int index = 0; index < values->tail_count; index++) {
+        const char *word = values->tail[index], *sign = strchr(word, '=');
+        if (!is_option(word, "|hostfile|machinefile|"))
+            words_append(&plan->arguments, word, NULL);
+        else if (sign || index + 1 < values->tail_count)
+            TRY(host_list_read(sign ? sign + 1 : values->tail[++index], &plan->hosts));
+        else
+            return FAIL(SHOAL_INVALID_ARGUMENT, "%s needs a file", word);
+    }
+    if (user_gave(plan, values->launcher == LAUNCHER_SRUN ? "|n|ntasks|" : "|np|n|c|"))
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "give the number of ranks as --ranks, not to the launcher");
+    if (plan->hosts.count && user_places_ranks(plan))
+        return FAIL(SHOAL_INVALID_ARGUMENT, "name the hosts in a hostfile or by flag, not both");
     return SHOAL_OK;
 }
 
-// Ends `words` with the program and its flags, starts them, and frees them.
-static shoal_status start(string_array *words, const char *program, const settings *values,
-                          settings_user user, char *name, child *started) {
+int launch_ranks_asked(const settings *values) {
+    if (values->ranks || (!values->tp && !values->dp))
+        return (int)values->ranks;
+    return (int)(MAX(values->tp, 1) * MAX(values->dp, 1));
+}
+
+shoal_status launch_plan_make(const settings *values, launch_plan *plan) {
+    *plan = (launch_plan){.values = values, .ranks = launch_ranks_asked(values)};
+    TRY(read_arguments(plan));
+    if (!plan->hosts.count && !user_places_ranks(plan))
+        TRY(host_list_of_job(&plan->hosts));
+    if (values->launcher == LAUNCHER_SRUN && !getenv("SLURM_JOB_ID"))
+        return FAIL(SHOAL_FAILED_PRECONDITION,
+                    "--launcher srun works inside a Slurm job; --slurm submits one");
+    if (values->interface)
+        TRY(network_find(values->interface, &plan->interface));
+    if (!plan->ranks)
+        plan->ranks = MAX(host_list_slots(&plan->hosts) / (int)values->groups, 1);
+    unsigned draw = (unsigned)getpid();
+    if (getentropy(&draw, sizeof draw) != 0)
+        log_debug("no random bytes: naming the groups by this process");
+    snprintf(plan->mark, sizeof plan->mark, "%06x.", draw & 0xffffff);
+    return SHOAL_OK;
+}
+
+void launch_plan_free(launch_plan *plan) {
+    free(plan->hosts.items);
+    string_array_free(&plan->arguments);
+}
+
+static shoal_status append_program(string_array *words, const char *program) {
     char *path;
-    shoal_status status = process_find_beside(program, &path);
-    if (status == SHOAL_OK) {
-        ARRAY_PUSH(words, path);
-        settings_forward(values, user, words);
-        status = child_start(started, name, words);
-    } else {
-        free(name);
-    }
-    string_array_free(words);
+    TRY(process_find_beside(program, &path));
+    ARRAY_PUSH(words, path);
+    return SHOAL_OK;
+}
+
+shoal_status launch_coordinator(const launch_plan *plan, child *started) {
+    const settings *values = plan->values;
+    string_array words = {0};
+    TRY(append_program(&words, "shoal-coordinator"));
+    settings_forward(values, FOR_COORDINATOR, &words);
+    bool has_other_hosts = plan->hosts.count || user_places_ranks(plan);
+    if (has_other_hosts && !values->interface && !values->given[SETTING_worker_rpc])
+        words_append(&words, "--worker-rpc=tcp://*:0", NULL);
+    shoal_status status = child_start(started, memory_format("the coordinator"), &words, false);
+    string_array_free(&words);
     return status;
 }
 
-shoal_status launch_coordinator(const settings *values, child *started) {
-    string_array words = {0};
-    return start(&words, "shoal-coordinator", values, FOR_COORDINATOR,
-                 memory_format("the coordinator"), started);
+// The hosts are cut into as many equal runs as both they and the groups divide into. The groups of
+// one run share each of its hosts.
+typedef struct group_site {
+    host_list hosts; // with the group's own slots; borrowed from the plan
+    int share, shares;
+} group_site;
+
+static group_site site_of(const launch_plan *plan, int group) {
+    int groups = (int)plan->values->groups, hosts = (int)plan->hosts.count;
+    int runs = MIN(groups, MAX(hosts, 1));
+    while (groups % runs || hosts % runs)
+        runs--;
+    group_site site = {.shares = groups / runs, .share = group % (groups / runs)};
+    site.hosts.count = (size_t)(hosts / runs);
+    site.hosts.items = hosts ? plan->hosts.items + group / site.shares * site.hosts.count : NULL;
+    return site;
+}
+
+// "node1:8,node2:8", or without the slots: as many hosts as the ranks fill. Returns how many.
+static int append_hosts(string_array *words, const group_site *site, int ranks, bool with_slots) {
+    byte_array list = {0};
+    size_t used = 0;
+    for (int left = ranks; left > 0 && used < site->hosts.count; used++) {
+        const host_entry *host = &site->hosts.items[used];
+        int slots = host->slots ? CEIL_DIV(host->slots, site->shares)
+                                : CEIL_DIV(left, (int)(site->hosts.count - used));
+        char entry[sizeof host->name + 16];
+        snprintf(entry, sizeof entry, with_slots ? "%s%s:%d" : "%s%s", used ? "," : "", host->name,
+                 slots);
+        bytes_append_text(&list, entry);
+        left -= slots;
+    }
+    ARRAY_PUSH(words, list.items);
+    return (int)used;
 }
 
 // As variables, these give way to the user's own, and to --mca.
-static void set_launcher_defaults(int group) {
+static void set_mpi_defaults(const launch_plan *plan, int group) {
     setenv("OMPI_ALLOW_RUN_AS_ROOT", "1", false);
     setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1", false);
     // Ranks that spin on a shared core make a collective take milliseconds.
     setenv("OMPI_MCA_mpi_yield_when_idle", "1", false);
+    // For mpirun's own daemons; ranks see to the rest.
+    if (plan->values->interface)
+        setenv("OMPI_MCA_oob_tcp_if_include", plan->interface.selector, false);
+    if (plan->values->launcher == LAUNCHER_SRUN)
+        return;
     // By default a user's jobs share one scratch folder, and race to make and to remove it.
     const char *temporary = getenv("TMPDIR");
     char *scratch =
-        memory_format("%s/shoal-mpi.%d.%d.%d", temporary && *temporary ? temporary : "/tmp",
-                      getuid(), getpid(), group);
+        memory_format("%s/shoal-mpi.%d.%s%d", temporary && *temporary ? temporary : "/tmp",
+                      getuid(), plan->mark, group);
     setenv("OMPI_MCA_orte_top_session_dir", scratch, true);
     free(scratch);
 }
 
-shoal_status launch_group(const settings *values, int group, child *started) {
-    set_launcher_defaults(group);
-    int64_t ranks = values->ranks ? values->ranks : MAX(values->tp, 1) * MAX(values->dp, 1);
-    string_array words = {0};
-    words_append(&words, "mpirun", "-np", NULL);
-    ARRAY_PUSH(&words, memory_format("%" PRId64, ranks));
-    if (!user_gave(values, "nooversubscribe"))
-        words_append(&words, "--oversubscribe", NULL);
+static void append_mpirun(string_array *words, const launch_plan *plan, const group_site *site) {
+    words_append(words, "mpirun", "-np", NULL);
+    ARRAY_PUSH(words, memory_format("%d", plan->ranks));
+    bool strict = user_gave(plan, "|nooversubscribe|");
+    for (size_t index = 0; index < site->hosts.count; index++)
+        strict |= site->hosts.items[index].strict;
+    if (!strict)
+        words_append(words, "--oversubscribe", NULL);
     // mpirun would bind each of two ranks, with all its threads, to one core.
-    if (!user_gave(values, "bind-to"))
-        words_append(&words, "--bind-to", "none", NULL);
-    for (int index = 0; index < values->tail_count; index++)
-        words_append(&words, values->tail[index], NULL);
-    char *name =
-        values->groups > 1 ? memory_format("mpirun of group %d", group) : memory_format("mpirun");
-    return start(&words, "shoal-worker", values, FOR_WORKER, name, started);
+    if (!user_gave(plan, "|bind-to|"))
+        words_append(words, "--bind-to", "none", NULL);
+    if (site->hosts.count) {
+        words_append(words, "--host", NULL);
+        append_hosts(words, site, plan->ranks, true);
+    }
+}
+
+// Without --kill-on-bad-exit the others would outlive a dead rank; without --overlap a second group
+// would wait for the first.
+static void append_srun(string_array *words, const launch_plan *plan, const group_site *site) {
+    words_append(words, "srun", "--mpi=pmix", "--kill-on-bad-exit=1", "--overlap",
+                 "--cpu-bind=none", NULL);
+    ARRAY_PUSH(words, memory_format("--ntasks=%d", plan->ranks));
+    if (site->hosts.count) {
+        words_append(words, "--nodelist", NULL);
+        int nodes = append_hosts(words, site, plan->ranks, false);
+        ARRAY_PUSH(words, memory_format("--nodes=%d", nodes));
+        ARRAY_PUSH(words, memory_format("--ntasks-per-node=%d", CEIL_DIV(plan->ranks, nodes)));
+    }
+}
+
+static shoal_status launch_ranks(const launch_plan *plan, int group, settings_user user,
+                                 child *started) {
+    const settings *values = plan->values;
+    set_mpi_defaults(plan, group);
+    group_site site = site_of(plan, group);
+    string_array words = {0};
+    (values->launcher == LAUNCHER_SRUN ? append_srun : append_mpirun)(&words, plan, &site);
+    for (size_t index = 0; index < plan->arguments.count; index++)
+        words_append(&words, plan->arguments.items[index], NULL);
+    shoal_status status = append_program(&words, "shoal-worker");
+    if (user == FOR_DOCTOR_RANK)
+        words_append(&words, "doctor", NULL);
+    settings_forward(values, user, &words);
+    if (user == FOR_WORKER)
+        ARRAY_PUSH(&words, memory_format("--group-name=%s%d", plan->mark, group));
+    if (site.shares > 1) {
+        ARRAY_PUSH(&words, memory_format("--host-shares=%d", site.shares));
+        ARRAY_PUSH(&words, memory_format("--host-share=%d", site.share));
+    }
+    if (status == SHOAL_OK) {
+        const char *launcher = words.items[0];
+        char *name = values->groups > 1 ? memory_format("%s of group %d", launcher, group)
+                                        : memory_format("%s", launcher);
+        status = child_start(started, name, &words, user == FOR_DOCTOR_RANK);
+    }
+    string_array_free(&words);
+    return status;
+}
+
+shoal_status launch_group(const launch_plan *plan, int group, child *started) {
+    return launch_ranks(plan, group, FOR_WORKER, started);
+}
+
+shoal_status launch_doctor(const launch_plan *plan, child *started) {
+    return launch_ranks(plan, 0, FOR_DOCTOR_RANK, started);
 }

@@ -1,12 +1,30 @@
-// The command lines of a cluster's programs.
+// Where a cluster's programs are to run, and their command lines.
 #pragma once
 
 #include "client/cli/child.h"
+#include "client/cli/host_list.h"
+#include "common/network.h"
 
-// Refuses arguments for mpirun that would clash with Shoal's own.
-shoal_status launch_check(const settings *values);
+typedef struct launch_plan {
+    const settings *values;
+    host_list hosts;             // empty if the launcher is to choose
+    string_array arguments;      // the user's for the launcher, less the hostfile
+    network_interface interface; // all zero unless --interface is given
+    int ranks;                   // in each group
+    char mark[16];               // begins the ids of this plan's groups, and of no others
+} launch_plan;
 
-shoal_status launch_coordinator(const settings *values, child *started);
+// Refuses arguments that would clash with Shoal's own. *plan is to be freed even on failure.
+shoal_status launch_plan_make(const settings *values, launch_plan *plan);
+void launch_plan_free(launch_plan *plan);
 
-// One mpirun, with all the ranks of a group.
-shoal_status launch_group(const settings *values, int group, child *started);
+shoal_status launch_coordinator(const launch_plan *plan, child *started);
+
+// One mpirun or srun, with all the ranks of a group.
+shoal_status launch_group(const launch_plan *plan, int group, child *started);
+
+// The same for `shoal-worker doctor`, which writes its report to this process's standard output.
+shoal_status launch_doctor(const launch_plan *plan, child *started);
+
+// What --ranks, --tp and --dp ask for in each group, or 0 if none is given.
+int launch_ranks_asked(const settings *values);

@@ -112,7 +112,7 @@ static shoal_status fetch(const char *model) {
     for (size_t index = 0; index < COUNT_OF(needed_files); index++)
         words_append(&words, "--include", needed_files[index], NULL);
     pid_t pid;
-    shoal_status status = process_start(&words, STDERR_FILENO, &pid);
+    shoal_status status = process_start(&words, STDERR_FILENO, STDERR_FILENO, &pid);
     string_array_free(&words);
     if (status == SHOAL_NOT_FOUND)
         return FAIL(status,

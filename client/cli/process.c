@@ -40,7 +40,7 @@ shoal_status process_find_beside(const char *name, char **path) {
 }
 
 // Runs between fork and exec. A failure's errno goes to `failure`, which an exec closes.
-static _Noreturn void become(char *const *argv, int output, pid_t parent, int failure) {
+static _Noreturn void become(char *const *argv, int output, int errors, pid_t parent, int failure) {
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
@@ -50,13 +50,13 @@ static _Noreturn void become(char *const *argv, int output, pid_t parent, int fa
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
     if (getppid() == parent && dup2(nothing, STDIN_FILENO) >= 0 &&
-        dup2(output, STDOUT_FILENO) >= 0 && dup2(output, STDERR_FILENO) >= 0)
+        dup2(output, STDOUT_FILENO) >= 0 && dup2(errors, STDERR_FILENO) >= 0)
         execvp(argv[0], argv);
     int error = errno;
     _exit(write(failure, &error, sizeof error) < 0 ? 126 : 127);
 }
 
-shoal_status process_start(const string_array *words, int output, pid_t *pid) {
+shoal_status process_start(const string_array *words, int output, int errors, pid_t *pid) {
     int failure[2];
     if (pipe2(failure, O_CLOEXEC) != 0)
         return FAIL(SHOAL_RESOURCE_EXHAUSTED, "cannot make a pipe: %s", strerror(errno));
@@ -65,7 +65,7 @@ shoal_status process_start(const string_array *words, int output, pid_t *pid) {
 
     pid_t parent = getpid(), child = fork();
     if (child == 0)
-        become(argv, output, parent, failure[1]);
+        become(argv, output, errors, parent, failure[1]);
     int error = child < 0 ? errno : 0;
     close(failure[1]);
     if (child > 0 && read(failure[0], &error, sizeof error) > 0)

@@ -12,9 +12,9 @@ void words_append(string_array *words, ...) __attribute__((sentinel));
 shoal_status process_find_beside(const char *name, char **path);
 
 // Starts words[0], found on PATH, in a session of its own, so that Ctrl-C does not reach it. It
-// writes to `output`, and gets SIGTERM when this process dies. NOT_FOUND if there is no such
-// program.
-shoal_status process_start(const string_array *words, int output, pid_t *pid);
+// writes to `output` and `errors`, and gets SIGTERM when this process dies. NOT_FOUND if there is
+// no such program.
+shoal_status process_start(const string_array *words, int output, int errors, pid_t *pid);
 
 // Becomes shoal-worker, with `words` as its arguments. Returns only on failure.
 shoal_status process_become_worker(int count, char **words);

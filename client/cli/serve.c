@@ -1,7 +1,7 @@
 #include "client/cli/commands.h"
-#include "client/cli/launch.h"
 #include "client/cli/model_folder.h"
 #include "client/cli/shell.h"
+#include "client/cli/slurm.h"
 #include "client/cli/supervisor.h"
 #include "common/run_dir.h"
 
@@ -27,28 +27,28 @@ static void announce(const settings *values) {
     if (run_dir_read(values->run_dir, RUN_DIR_CLIENTS, &access) != SHOAL_OK)
         return;
     char *shoal = shell_quote(program_invocation_name), *flag = run_dir_flag(values->run_dir);
+    // A step, such as an interactive shell, has a terminal; a batch script has none.
+    const char *job = getenv("SLURM_STEP_ID") ? NULL : getenv("SLURM_JOB_ID");
+    char stop[64];
+    snprintf(stop, sizeof stop, job ? "`scancel --batch --signal=TERM %.20s`" : "Ctrl-C", job);
     printf("\nServing %s at %s\n\n"
            "  %s chat%s\n\n"
            "  eval \"$(%s env%s)\"    # sets OPENAI_BASE_URL and OPENAI_API_KEY\n"
            "  curl \"$OPENAI_BASE_URL/chat/completions\" -H \"Authorization: Bearer "
            "$OPENAI_API_KEY\" \\\n"
            "    --json '{\"messages\": [{\"role\": \"user\", \"content\": \"Hello\"}]}'\n\n"
-           "Ctrl-C lets open requests finish, and then stops the cluster.\n\n",
-           values->served_name, access.http, shoal, flag, shoal, flag);
+           "%s lets open requests finish, and then stops the cluster.\n\n",
+           values->served_name, access.http, shoal, flag, shoal, flag, stop);
     fflush(stdout);
     free(shoal);
     free(flag);
 }
 
-// Ranks on other hosts may start in another folder. The caller frees *path.
-static shoal_status choose_absolute_run_dir(const char *given, char **path) {
-    char *chosen;
-    TRY(run_dir_choose(given, &chosen));
-    char *here = chosen[0] == '/' ? NULL : getcwd(NULL, 0);
-    *path = memory_format("%s%s%s", here ? here : "", here ? "/" : "", chosen);
-    free(here);
-    free(chosen);
-    return SHOAL_OK;
+static void announce_joining(const settings *values) {
+    printf("\nServing %s in the cluster of %s\n\n"
+           "Ctrl-C lets open requests finish, and then leaves the cluster.\n\n",
+           values->served_name, values->run_dir);
+    fflush(stdout);
 }
 
 static shoal_status serve_folder(settings values, const char *model, const char *folder,
@@ -57,16 +57,17 @@ static shoal_status serve_folder(settings values, const char *model, const char 
     TRY(settings_set(&values, SETTING_run_dir, run_path));
     if (!values.served_name)
         TRY(settings_set(&values, SETTING_served_name, model));
-    return supervise(&values, announce);
+    if (values.slurm)
+        return slurm_run("serve", &values, FOR_SERVE, run_path);
+    return supervise(&values, values.join ? announce_joining : announce);
 }
 
 static shoal_status serve(const settings *values) {
     const char *model = values->argument_count ? values->arguments[0] : values->model;
     if (!model)
         return FAIL(SHOAL_INVALID_ARGUMENT, "name a model: shoal serve MODEL");
-    TRY(launch_check(values));
     char *run_path, *folder = NULL;
-    TRY(choose_absolute_run_dir(values->run_dir, &run_path));
+    TRY(run_dir_make(values->run_dir, &run_path));
     shoal_status status = model_folder_find(model, &folder);
     if (status == SHOAL_OK)
         status = serve_folder(*values, model, folder, run_path);
@@ -79,11 +80,13 @@ const command serve_command = {
     .name = "serve",
     .summary = "Start a cluster, and run it until Ctrl-C.",
     .user = FOR_SERVE,
-    .usage = "usage: shoal serve MODEL [flags] [-- mpirun arguments]\n\n"
+    .usage = "usage: shoal serve MODEL [flags] [-- arguments for the launcher]\n\n"
              "Starts a coordinator and the MPI ranks that compute, and runs them until Ctrl-C or\n"
              "SIGTERM. MODEL is a checkpoint's folder or a hub name.\n\n"
              "  shoal serve HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2\n"
-             "  shoal serve ~/models/DeepSeek-V4-Flash --ranks 8 --http 0.0.0.0:8000",
+             "  shoal serve ~/models/DeepSeek-V4-Flash --ranks 8 --http 0.0.0.0:8000\n"
+             "  shoal serve MODEL --interface ib0 -- --hostfile hosts\n"
+             "  shoal serve MODEL --slurm -- --nodes 2 --ntasks-per-node 8 --gpus-per-node 8",
     .most_arguments = 1,
     .takes_tail = true,
     .run = serve,

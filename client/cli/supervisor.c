@@ -3,27 +3,30 @@
 #include "client/cli/launch.h"
 #include "client/cli/process.h"
 #include "client/cli/remote.h"
+#include "client/cli/signals.h"
 #include "common/clock.h"
 #include "common/json_file.h"
 #include "common/numbers.h"
+#include "common/run_dir.h"
 
-#include <errno.h>
 #include <math.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 static const double START_POLL_SECONDS = 0.02;
 static const double STATUS_CALL_SECONDS = 2;
+static const double GUEST_POLL_SECONDS = 1;
 static const double EXIT_SECONDS = 5; // for a program that was told to exit, before harsher means
 
 typedef struct supervisor {
     const settings *values;
-    child *children; // the coordinator, then each group's mpirun
+    launch_plan plan;
+    shoal_channel *channel;
+    child *children; // the coordinator, which --join leaves out, then each group's launcher
     int child_count;
     struct pollfd *watched; // [child_count + 1]
     int signals;
@@ -33,24 +36,6 @@ typedef struct supervisor {
     bool terminating; // the children have been told to end, so their ends are no news
     char *failure;    // the first cause
 } supervisor;
-
-static shoal_status watch_signals(supervisor *self) {
-    sigset_t set;
-    sigemptyset(&set);
-    sigaddset(&set, SIGCHLD);
-    sigaddset(&set, SIGINT);
-    sigaddset(&set, SIGTERM);
-    struct sigaction hang_up;
-    if (sigaction(SIGHUP, NULL, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN) // nohup
-        sigaddset(&set, SIGHUP);
-    signal(SIGCHLD, SIG_DFL);
-    signal(SIGPIPE, SIG_IGN);
-    sigprocmask(SIG_BLOCK, &set, NULL);
-    self->signals = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
-    if (self->signals < 0)
-        return FAIL(SHOAL_RESOURCE_EXHAUSTED, "cannot watch signals: %s", strerror(errno));
-    return SHOAL_OK;
-}
 
 static void set_relay(supervisor *self, relay_mode mode) {
     self->relay = settings_log_level(self->values) == LOG_DEBUG ? RELAY_EVERYTHING : mode;
@@ -77,14 +62,50 @@ static bool a_child_runs(const supervisor *self) {
     return coordinator_runs(self) || a_group_runs(self);
 }
 
+typedef struct group_count {
+    int ready;  // of those that this process started
+    int guests; // those that others started, in any state
+} group_count;
+
+static group_count count_groups(const supervisor *self) {
+    shoal_call *call = shoal_call_new(self->channel, STATUS_CALL_SECONDS);
+    Shoal__StatusRequest request = SHOAL__STATUS_REQUEST__INIT;
+    const Shoal__StatusReply *reply;
+    group_count count = {0};
+    if (shoal_get_status(call, &request, &reply) == SHOAL_OK)
+        for (size_t index = 0; index < reply->n_groups; index++) {
+            const Shoal__GroupStatus *group = reply->groups[index];
+            if (strncmp(group->id, self->plan.mark, strlen(self->plan.mark)) != 0)
+                count.guests++;
+            else
+                count.ready += strcmp(group->state, "ready") == 0;
+        }
+    shoal_call_free(call);
+    return count;
+}
+
+// A coordinator is kept for the groups that have joined it, too.
+static bool has_work(const supervisor *self) {
+    if (self->values->join)
+        return a_group_runs(self);
+    return coordinator_runs(self) && (a_group_runs(self) || count_groups(self).guests > 0);
+}
+
+static void signal_groups(const supervisor *self, int number) {
+    for (int index = 1; index < self->child_count; index++)
+        if (self->children[index].pid)
+            kill(self->children[index].pid, number);
+}
+
 static void note_end(supervisor *self, child *ended, int wait_status) {
     ended->pid = 0;
     ended->wait_status = wait_status;
     child_relay(ended, self->relay);
     if (self->terminating || (self->ready && wait_status == 0))
         return;
+    bool goes_on = self->ready && ended != self->children && has_work(self);
     child_explain_end(ended);
-    if (self->ready && ended != self->children && a_group_runs(self))
+    if (goes_on)
         log_warning("a group is lost, and the others go on: %s", status_message());
     else
         note_failure(self);
@@ -101,8 +122,12 @@ static void handle_events(supervisor *self, double seconds) {
     for (int index = 0; index < self->child_count; index++)
         if (self->watched[index].revents)
             child_relay(&self->children[index], self->relay);
-    for (struct signalfd_siginfo got; read(self->signals, &got, sizeof got) == sizeof got;)
-        self->stop_requests += got.ssi_signo != SIGCHLD;
+    for (int number; (number = signals_next(self->signals));) {
+        if (number == SIGUSR1 && self->ready)
+            signal_groups(self, SIGUSR1);
+        else
+            self->stop_requests += number != SIGCHLD;
+    }
     int wait_status;
     for (pid_t pid; (pid = waitpid(-1, &wait_status, WNOHANG)) > 0;)
         for (int index = 0; index < self->child_count; index++)
@@ -124,18 +149,6 @@ static bool coordinator_listens(const supervisor *self) {
     return ours;
 }
 
-static bool all_groups_answer(const supervisor *self, shoal_channel *channel) {
-    shoal_call *call = shoal_call_new(channel, STATUS_CALL_SECONDS);
-    Shoal__StatusRequest request = SHOAL__STATUS_REQUEST__INIT;
-    const Shoal__StatusReply *reply;
-    int ready = 0;
-    if (shoal_get_status(call, &request, &reply) == SHOAL_OK)
-        for (size_t index = 0; index < reply->n_groups; index++)
-            ready += strcmp(reply->groups[index]->state, "ready") == 0;
-    shoal_call_free(call);
-    return ready >= self->values->groups;
-}
-
 // CANCELLED if the start is over, by a signal or by a failure that has been noted.
 static shoal_status wait_a_little(supervisor *self, double deadline, const char *awaited) {
     handle_events(self, START_POLL_SECONDS);
@@ -147,22 +160,29 @@ static shoal_status wait_a_little(supervisor *self, double deadline, const char 
     return SHOAL_OK;
 }
 
-static shoal_status start(supervisor *self) {
-    double deadline = clock_seconds() + self->values->start_timeout;
-    TRY(watch_signals(self));
-    TRY(launch_coordinator(self->values, &self->children[0]));
+static shoal_status start_coordinator(supervisor *self, double deadline) {
+    run_dir_access running;
+    if (self->values->join)
+        return run_dir_read(self->values->run_dir, RUN_DIR_WORKERS, &running) == SHOAL_OK
+                   ? SHOAL_OK
+                   : FAIL(SHOAL_UNAVAILABLE, "nothing to join: %s", status_message());
+    TRY(launch_coordinator(&self->plan, &self->children[0]));
     while (!coordinator_listens(self))
         TRY(wait_a_little(self, deadline, "the coordinator"));
-    for (int index = 1; index < self->child_count; index++)
-        TRY(launch_group(self->values, index - 1, &self->children[index]));
+    return SHOAL_OK;
+}
 
-    shoal_channel *channel;
-    TRY(remote_open(self->values->run_dir, &channel));
-    shoal_status status = SHOAL_OK;
-    while (status == SHOAL_OK && !all_groups_answer(self, channel))
-        status = wait_a_little(self, deadline, "the workers");
-    shoal_channel_close(channel);
-    return status;
+static shoal_status start(supervisor *self) {
+    double deadline = clock_seconds() + self->values->start_timeout;
+    TRY(launch_plan_make(self->values, &self->plan));
+    TRY(signals_watch(&self->signals));
+    TRY(start_coordinator(self, deadline));
+    for (int index = 1; index < self->child_count; index++)
+        TRY(launch_group(&self->plan, index - 1, &self->children[index]));
+    TRY(remote_open(self->values->run_dir, &self->channel));
+    while (count_groups(self).ready < self->values->groups)
+        TRY(wait_a_little(self, deadline, "the workers"));
+    return SHOAL_OK;
 }
 
 // A further signal cuts the wait short.
@@ -176,11 +196,15 @@ static void wait_while(supervisor *self, bool (*holds)(const supervisor *), doub
 static void drain(supervisor *self) {
     if (coordinator_runs(self))
         kill(self->children[0].pid, SIGTERM);
-    wait_while(self, coordinator_runs, self->values->drain_timeout + EXIT_SECONDS);
+    else if (self->values->join)
+        signal_groups(self, SIGUSR1);
+    wait_while(self, self->values->join ? a_group_runs : coordinator_runs,
+               self->values->drain_timeout + EXIT_SECONDS);
     wait_while(self, a_group_runs, EXIT_SECONDS);
 }
 
-// Only mpirun can end the ranks of other hosts, so it gets its time even after a second signal.
+// Only the launcher can end the ranks of other hosts, so it gets its time even after a second
+// signal.
 static void terminate(supervisor *self) {
     self->terminating = true;
     self->stop_requests = 0;
@@ -207,8 +231,8 @@ static void run(supervisor *self, void (*announce)(const settings *)) {
         child_release_kept(&self->children[index]);
     announce(self->values);
 
-    while (!must_end(self) && coordinator_runs(self) && a_group_runs(self))
-        handle_events(self, INFINITY);
+    while (!must_end(self) && has_work(self))
+        handle_events(self, a_group_runs(self) ? INFINITY : GUEST_POLL_SECONDS);
     if (!self->failure)
         drain(self);
 }
@@ -223,6 +247,8 @@ shoal_status supervise(const settings *values, void (*announce)(const settings *
 
     run(&self, announce);
     terminate(&self);
+    shoal_channel_close(self.channel);
+    launch_plan_free(&self.plan);
 
     shoal_status status = self.failure ? FAIL(SHOAL_ABORTED, "%s", self.failure) : SHOAL_OK;
     for (int index = 0; index < self.child_count; index++)

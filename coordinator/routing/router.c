@@ -27,6 +27,7 @@ struct router {
     ARRAY(seat) seats;
     ARRAY(uint32_t) vacant;
     ARRAY(uint64_t) news; // request ids, so that one released meanwhile is simply not found
+    block_names blocks;   // of the generation at hand
     router_totals totals;
     bool was_ready, draining;
 };
@@ -71,6 +72,11 @@ static void announce_news(void *context) {
     routes->news.count = 0;
 }
 
+static void name_blocks(router *routes, const generation *run) {
+    block_names_of(run->prompt.items, run->prompt.count, run->ids.items, run->ids.count,
+                   &routes->blocks);
+}
+
 static void on_outputs(void *context, team *from, const Worker__Outputs *outputs) {
     router *routes = context;
     for (size_t i = 0; i < outputs->n_outputs; i++) {
@@ -90,6 +96,9 @@ static void on_outputs(void *context, team *from, const Worker__Outputs *outputs
             continue;
         if (output->finish == WORKER__FINISH__FINISH_NONE)
             teams_cancel(routes->all, from, run->request_id);
+        // A conversation's next turn begins with this answer.
+        name_blocks(routes, run);
+        prefix_hints_note(&from->prefixes, &routes->blocks);
         leave_team(taken);
     }
 }
@@ -131,6 +140,7 @@ void router_free(router *routes) {
     free(routes->seats.items);
     free(routes->vacant.items);
     free(routes->news.items);
+    free(routes->blocks.items);
     free(routes);
 }
 
@@ -138,23 +148,32 @@ static size_t load_of(const team *member) {
     return member->open_requests * TOKENS_PER_REQUEST + member->unread_prompt_tokens;
 }
 
-// The least loaded team that has room for the whole completion, or failing that the most room.
-// Ties go to the first, so that a conversation on a quiet cluster stays with its cached prefix.
+// Among the teams with room for the whole completion (or failing that, with the most room): the one
+// with the least to do, counting the part of this prompt that it has not cached. Ties go to the
+// team that has been sent least to cache, so that new conversations spread over all the caches.
 static team *choose_team(const router *routes, const generation *run) {
     size_t wanted = MIN(run->prompt.count + run->max_tokens, router_max_context(routes));
     const team_array *list = teams_list(routes->all);
     team *best = NULL;
+    size_t least = 0;
     for (size_t i = 0; i < list->count; i++) {
         team *member = list->items[i];
-        if (member->facts->ready && member->facts->max_context >= wanted &&
-            (!best || load_of(member) < load_of(best)))
+        if (!team_takes_requests(member) || member->facts->max_context < wanted)
+            continue;
+        size_t work = load_of(member) + run->prompt.count -
+                      prefix_hints_match(&member->prefixes, &routes->blocks);
+        if (!best || work < least ||
+            (work == least && member->prefixes.stored < best->prefixes.stored)) {
             best = member;
+            least = work;
+        }
     }
     return best;
 }
 
 static void dispatch(router *routes, seat *taken) {
     generation *run = taken->run;
+    name_blocks(routes, run);
     team *chosen = choose_team(routes, run);
     generation_fit_context(run, chosen->facts->max_context);
     if (generation_is_over(run))
@@ -168,7 +187,9 @@ static void dispatch(router *routes, seat *taken) {
         return;
     }
     taken->owner = chosen;
-    taken->unread_prompt_tokens = run->prompt.count + run->ids.count;
+    taken->unread_prompt_tokens =
+        run->prompt.count + run->ids.count - prefix_hints_match(&chosen->prefixes, &routes->blocks);
+    prefix_hints_note(&chosen->prefixes, &routes->blocks);
     chosen->unread_prompt_tokens += taken->unread_prompt_tokens;
     chosen->open_requests++;
     chosen->routed_requests++;
@@ -242,8 +263,11 @@ router_state router_get_state(const router *routes) {
         return ROUTER_DRAINING;
     if (router_max_context(routes))
         return ROUTER_READY;
-    bool none_left = routes->was_ready && !teams_list(routes->all)->count;
-    return none_left ? ROUTER_UNAVAILABLE : ROUTER_LOADING;
+    const team_array *list = teams_list(routes->all);
+    for (size_t i = 0; i < list->count; i++)
+        if (!list->items[i]->leaving)
+            return ROUTER_LOADING;
+    return routes->was_ready ? ROUTER_UNAVAILABLE : ROUTER_LOADING;
 }
 
 const char *router_state_name(router_state state) {
@@ -269,7 +293,7 @@ uint32_t router_max_context(const router *routes) {
     const team_array *list = teams_list(routes->all);
     uint32_t longest = 0;
     for (size_t i = 0; i < list->count; i++)
-        if (list->items[i]->facts->ready)
+        if (team_takes_requests(list->items[i]))
             longest = MAX(longest, list->items[i]->facts->max_context);
     return longest;
 }

@@ -54,6 +54,7 @@ void teams_cancel(teams *all, const team *to, uint64_t request_id) {
 }
 
 static void free_team(team *gone) {
+    prefix_hints_close(&gone->prefixes);
     wire_arena_free(&gone->arena);
     free(gone);
 }
@@ -101,6 +102,17 @@ static shoal_status check_registration(const served_model *model, const Worker__
     return SHOAL_OK;
 }
 
+static shoal_status check_checkpoint(const teams *all, const Worker__Register *facts) {
+    for (size_t i = 0; i < all->list.count; i++) {
+        const Worker__Register *other = all->list.items[i]->facts;
+        if (other->ready && other->checkpoint != facts->checkpoint)
+            return FAIL(SHOAL_FAILED_PRECONDITION,
+                        "its checkpoint, %s, differs from that of group %s, %s", facts->model_path,
+                        other->group_id, other->model_path);
+    }
+    return SHOAL_OK;
+}
+
 static team *insert(teams *all, const Worker__Register *facts) {
     size_t place = all->list.count;
     for (size_t i = 0; i < all->list.count; i++) {
@@ -131,6 +143,8 @@ static void keep_facts(team *member, const Worker__Register *facts) {
 static void enrol(teams *all, team *member, const wire_peer *peer, uint64_t epoch,
                   const Worker__Register *facts) {
     shoal_status status = check_registration(all->model, facts);
+    if (status == SHOAL_OK)
+        status = check_checkpoint(all, facts);
     if (status != SHOAL_OK) {
         log_warning("refused a worker: %s", status_message());
         send_shutdown(all, peer, epoch, status);
@@ -158,6 +172,8 @@ static void enrol(teams *all, team *member, const wire_peer *peer, uint64_t epoc
         return;
     member->progress = 1;
     member->heartbeat.free_pages = facts->total_pages;
+    if (facts->reuses_prefixes)
+        prefix_hints_open(&member->prefixes, (uint64_t)facts->total_pages * facts->page_tokens);
     log_info("team %u of group %s takes requests: %zu %s rank%s, a context of %u tokens",
              facts->team_index, facts->group_id, facts->n_ranks, facts->device,
              facts->n_ranks == 1 ? "" : "s", facts->max_context);
@@ -172,6 +188,23 @@ static team *find(const teams *all, const wire_peer *peer, uint64_t epoch) {
     return NULL;
 }
 
+static void mark_leaving(teams *all, const team *member) {
+    if (!member->leaving)
+        log_info("group %s is leaving: it takes no new requests", member->facts->group_id);
+    for (size_t i = 0; i < all->list.count; i++)
+        all->list.items[i]->leaving |= same_group(all->list.items[i]->facts, member->facts);
+}
+
+// A group's teams step together, so none may go while another has a request.
+static bool group_is_done(const teams *all, const team *member) {
+    for (size_t i = 0; i < all->list.count; i++) {
+        const team *other = all->list.items[i];
+        if (other->open_requests && same_group(other->facts, member->facts))
+            return false;
+    }
+    return true;
+}
+
 static void take_report(teams *all, team *member, const Worker__FromTeam *message) {
     member->silent_beats = 0;
     switch (message->body_case) {
@@ -181,6 +214,8 @@ static void take_report(teams *all, team *member, const Worker__FromTeam *messag
     case WORKER__FROM_TEAM__BODY_HEARTBEAT:
         member->heartbeat = *message->heartbeat;
         member->heartbeat.base = (ProtobufCMessage){0}; // it points into the mailbox
+        if (message->heartbeat->leaving)
+            mark_leaving(all, member);
         break;
     case WORKER__FROM_TEAM__BODY_PROGRESS:
         if (message->progress->total && !member->facts->ready)
@@ -233,7 +268,10 @@ static void on_beat(evutil_socket_t descriptor, short what, void *context) {
     for (size_t i = all->list.count; i-- > 0;) {
         team *member = all->list.items[i];
         char cause[64];
-        if (send_heartbeat(all, member) == SHOAL_UNAVAILABLE) {
+        if (member->leaving && group_is_done(all, member)) {
+            send_shutdown(all, &member->peer, member->epoch, SHOAL_OK);
+            drop(all, member, LOG_INFO, "it has left");
+        } else if (send_heartbeat(all, member) == SHOAL_UNAVAILABLE) {
             drop(all, member, LOG_WARNING, "its connection closed");
         } else if (++member->silent_beats * WIRE_HEARTBEAT_SECONDS > all->timeout_seconds) {
             snprintf(cause, sizeof cause, "it has been silent for %g s", all->timeout_seconds);

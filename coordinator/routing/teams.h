@@ -2,6 +2,7 @@
 #pragma once
 
 #include "coordinator/request/served_model.h"
+#include "coordinator/routing/prefix_hints.h"
 #include "proto/wire.h"
 #include "proto/worker.pb-c.h"
 
@@ -16,12 +17,18 @@ typedef struct team {
     Worker__Heartbeat heartbeat;
     // Counted in the coordinator's own beats, so that its own pause is not blamed on a team.
     int silent_beats;
+    bool leaving; // as is all of its group
 
     // The router's.
     uint64_t routed_requests;
     size_t open_requests;
-    size_t unread_prompt_tokens; // of the open requests that have no token yet
+    size_t unread_prompt_tokens; // uncached, of the open requests that have no token yet
+    prefix_hints prefixes;
 } team;
+
+static inline bool team_takes_requests(const team *member) {
+    return member->facts->ready && !member->leaving;
+}
 
 typedef ARRAY(team *) team_array;
 

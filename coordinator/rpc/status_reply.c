@@ -55,6 +55,8 @@ static Shoal__GroupStatus *describe_group(const teams *all, team *const *members
     Shoal__GroupStatus *group = new_message(arena, &shoal__group_status__descriptor);
     group->id = facts->group_id;
     group->state = state_name(facts->ready && teams_group_is_ready(all, members[0]));
+    if (members[0]->leaving)
+        group->state = "leaving";
     group->tp = facts->tp;
     group->dp = facts->dp;
     group->pp = facts->pp;

@@ -136,6 +136,11 @@ int device_gpu_count(void) {
     return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
+void device_gpu_bus_id(int ordinal, char *id, size_t room) {
+    if (cudaDeviceGetPCIBusId(id, (int)room, ordinal) != cudaSuccess)
+        id[0] = '\0';
+}
+
 shoal_status device_open_gpu(int ordinal, device **opened) {
     static const backend table = make_backend();
     cudaDeviceProp properties;

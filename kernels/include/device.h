@@ -44,6 +44,8 @@ typedef struct device {
 
 // 0 without CUDA, a driver or a GPU.
 int device_gpu_count(void);
+// Its place on the PCI bus, such as "0000:3B:00.0"; empty if there is no such GPU.
+void device_gpu_bus_id(int ordinal, char *id, size_t room);
 shoal_status device_open_cpu(int threads, device **opened);
 shoal_status device_open_gpu(int ordinal, device **opened);
 void device_close(device *dev);

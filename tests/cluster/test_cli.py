@@ -97,7 +97,7 @@ def test_ctrl_c_in_chat_stops_only_the_answer(cluster):
     ("words", "stdin", "cause"),
     [
         ((), "", "give a prompt"),
-        (("-",), "fish " * 20000, "INVALID_ARGUMENT"),
+        (("-",), "fish " * 20000, "maximum context length"),
         (("--timeout", 0.001, "Tell a story."), "", "DEADLINE_EXCEEDED"),
         (("--raw", "--system", "x", "y"), "", "--raw"),
     ],
@@ -134,7 +134,9 @@ def test_without_a_cluster(tmp_path, words):
     assert str(tmp_path) in result.stderr
 
 
-@pytest.mark.parametrize("name", ["serve", "generate", "chat", "status", "env", "check", "synth"])
+@pytest.mark.parametrize(
+    "name", ["serve", "generate", "chat", "status", "env", "doctor", "check", "synth"]
+)
 def test_help(name):
     assert f"\n  {name} " in shoal("--help").stdout
     text = shoal(name, "--help").stdout

@@ -44,8 +44,10 @@ def test_the_manuals_program_builds_against_an_installed_library(cluster, tmp_pa
         pytest.skip("a library built with sanitizers needs a program built with them")
     run("cmake", "--install", BUILD_DIR, "--prefix", tmp_path, "--component", "client")
     source, binary, library = tmp_path / "ask.c", tmp_path / "ask", tmp_path / "lib"
-    source.write_text((ROOT / "docs/client.md").read_text().split("```c\n")[1].split("```")[0])
-    flags = [f"-I{tmp_path}/include", f"-L{library}", f"-Wl,-rpath,{library}", "-lshoal"]
+    manual = (ROOT / "docs/client.md").read_text()
+    source.write_text(manual.split("```c\n")[1].split("```")[0])
+    flags = [f"-I{tmp_path}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
+    flags += re.findall(r" (-l[\w-]+)", manual)
     run("cc", "-Wall", "-Wextra", "-Werror", source, "-o", binary, *flags)
 
     before = cluster.status()["generated_tokens"]

@@ -68,9 +68,11 @@ def test_busy_port(tiny_llama, busy_port, flag):
     assert "in use" in message
 
 
-@pytest.mark.parametrize(("ranks", "tp"), [(3, 2), (5, 5)], ids=["remainder", "too-few-heads"])
-def test_impossible_layout(tiny_llama, ranks, tp):
-    assert f"--tp {tp}" in failed_start(tiny_llama, "--ranks", ranks, "--tp", tp)
+@pytest.mark.parametrize(
+    ("ranks", "tp", "cause"), [(3, 2, "--tp 2 does not divide 3"), (5, 5, "at most 4 ways")]
+)
+def test_impossible_layout(tiny_llama, ranks, tp, cause):
+    assert cause in failed_start(tiny_llama, "--ranks", ranks, "--tp", tp)
 
 
 def test_no_such_model(tmp_path):

@@ -145,7 +145,7 @@ class Hosts:
             "#!/bin/sh\n"
             "unset $(env | grep -oE '^(SHOAL|OMPI|UCX|NCCL)_[A-Za-z0-9_]*')\n"
             f"host=$1\nshift\ncase $host in\n{cases}esac\n"
-            'echo "no such host: $host" >&2\nexit 255\n'
+            'echo "ssh: Could not resolve hostname $host" >&2\nexit 255\n'
         )
         agent.chmod(0o755)
         # For mpirun on `front`.
@@ -167,6 +167,18 @@ class Hosts:
             self.front.ip(f"link set {node.name}-{link} master {link}")
             for host in (self.front, *self.nodes):
                 host.ip(f"neighbour flush dev {link}")
+
+    @contextlib.contextmanager
+    def apart(self, link: str) -> Iterator[None]:
+        """On this link the nodes reach `front`, but not each other."""
+        isolate = [f"link set {node.name}-{link} type bridge_slave isolated" for node in self.nodes]
+        self.front.ip(*(f"{command} on" for command in isolate))
+        try:
+            yield
+        finally:
+            self.front.ip(*(f"{command} off" for command in isolate))
+            for node in self.nodes:
+                node.ip(f"neighbour flush dev {link}")
 
     def processes(self) -> list[str]:
         """What runs on the nodes."""

@@ -19,8 +19,9 @@ def program(name: str) -> Path:
 
 
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """This process's variables, less the developer's own SHOAL_* settings."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("SHOAL_")}
+    """This process's variables, less the developer's own settings and Slurm job."""
+    theirs = ("SHOAL_", "SLURM_", "SBATCH_", "PMIX_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     return kept | dict(extra or {})
 
 

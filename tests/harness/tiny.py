@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from harness.cluster import Cluster
+
 WIDTH, HIDDEN, VOCABULARY = 64, 128, 256
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 
@@ -49,3 +51,10 @@ def write_tiny_llama(folder: Path) -> Path:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def tokens_of(cluster: Cluster, prompt: list[int] | None = None, count: int = 8) -> list[int]:
+    """The greedy answer to a prompt of token ids."""
+    request = {"max_tokens": count, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    reply = cluster.post("/v1/completions", prompt=prompt or [1, 2, 3], **request)
+    return reply["choices"][0]["token_ids"]

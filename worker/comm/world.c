@@ -1,10 +1,22 @@
 #include "worker/comm/world.h"
 
 #include "common/log.h"
+#include "common/memory.h"
 #include "worker/comm/patience.h"
 
 #include <mpi.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    // A greeting begins with its host's name. It is long enough for Open MPI to spread it over all
+    // the links that it believes in.
+    GREETING_BYTES = 512 << 10,
+    GREETING_TAG = 0,
+    MOST_NAMED = 8,
+};
 
 // MPI's own errors end the job: that is its default, and nothing here could go on after one.
 void world_join(world *job, double timeout) {
@@ -13,14 +25,61 @@ void world_join(world *job, double timeout) {
     *job = (world){.timeout = timeout};
     MPI_Comm_rank(MPI_COMM_WORLD, &job->rank);
     MPI_Comm_size(MPI_COMM_WORLD, &job->size);
-    MPI_Comm host;
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, job->rank, MPI_INFO_NULL, &host);
-    MPI_Comm_rank(host, &job->local_rank);
-    MPI_Comm_size(host, &job->local_size);
-    MPI_Comm_free(&host);
 }
 
-void world_leave(void) {
+// Of the ranks whose greeting has not come, or who have not taken this rank's.
+static shoal_status name_unmet(const world *job, const MPI_Request *requests, double seconds) {
+    char list[96] = "";
+    int unmet = 0;
+    for (int peer = 0; peer < job->size; peer++) {
+        if (requests[peer] == MPI_REQUEST_NULL && requests[job->size + peer] == MPI_REQUEST_NULL)
+            continue;
+        size_t used = strlen(list);
+        if (++unmet <= MOST_NAMED)
+            snprintf(list + used, sizeof list - used, "%s%d", used ? ", " : "", peer);
+    }
+    return FAIL(SHOAL_UNAVAILABLE, "rank %d on %s could not reach rank%s %s%s over MPI in %g s",
+                job->rank, job->hosts[job->rank], unmet > 1 ? "s" : "", list,
+                unmet > MOST_NAMED ? " and more" : "", seconds);
+}
+
+shoal_status world_meet(world *job, double seconds) {
+    int size = job->size;
+    job->hosts = NEW(host_name, (size_t)size);
+    gethostname(job->hosts[job->rank], sizeof *job->hosts - 1);
+    // After a failure MPI may still write to these, so they are left to the process's end.
+    char *greetings = NEW(char, (size_t)size *GREETING_BYTES);
+    char *own = greetings + (size_t)job->rank * GREETING_BYTES;
+    memcpy(own, job->hosts[job->rank], sizeof *job->hosts);
+    MPI_Request *requests = NEW(MPI_Request, 2 * (size_t)size);
+    requests[job->rank] = requests[size + job->rank] = MPI_REQUEST_NULL;
+    for (int step = 1; step < size; step++) {
+        int peer = (job->rank + step) % size;
+        MPI_Irecv(greetings + (size_t)peer * GREETING_BYTES, GREETING_BYTES, MPI_BYTE, peer,
+                  GREETING_TAG, MPI_COMM_WORLD, &requests[peer]);
+        MPI_Isend(own, GREETING_BYTES, MPI_BYTE, peer, GREETING_TAG, MPI_COMM_WORLD,
+                  &requests[size + peer]);
+    }
+    int *finished = NEW(int, 2 * (size_t)size), count = 0;
+    for (patience wait = patience_for(seconds, BRIEF_SPIN); count != MPI_UNDEFINED;) {
+        MPI_Testsome(2 * size, requests, &count, finished, MPI_STATUSES_IGNORE);
+        if (count == 0 && !patience_pause(&wait))
+            return name_unmet(job, requests, seconds);
+    }
+    for (int peer = 0; peer < size; peer++) {
+        memcpy(job->hosts[peer], greetings + (size_t)peer * GREETING_BYTES, sizeof *job->hosts - 1);
+        bool is_neighbour = strcmp(job->hosts[peer], own) == 0;
+        job->local_rank += is_neighbour && peer < job->rank;
+        job->local_size += is_neighbour;
+    }
+    free(finished);
+    free(requests);
+    free(greetings);
+    return SHOAL_OK;
+}
+
+void world_leave(world *job) {
+    free(job->hosts);
     MPI_Finalize();
 }
 

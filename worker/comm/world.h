@@ -9,14 +9,22 @@
 #include <stddef.h>
 #include <stdint.h>
 
+typedef char host_name[68];
+
 typedef struct world {
     int rank, size;
     int local_rank, local_size; // among the ranks of this host
     double timeout;             // seconds that a call waits for the other ranks
+    host_name *hosts;           // [size]
 } world;
 
 void world_join(world *job, double timeout);
-void world_leave(void);
+
+// Comes next. Every rank sends to every other, so that a dead link shows at once, and by name; this
+// fills in the hosts and the local rank. After a failure there is only world_abort.
+shoal_status world_meet(world *job, double seconds);
+
+void world_leave(world *job);
 
 // Logs this thread's status message and ends every rank.
 _Noreturn void world_abort(void);

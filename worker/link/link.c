@@ -29,6 +29,7 @@ typedef struct team_report {
 
 struct coordinator_link {
     team_identity team;
+    char endpoint[RUN_DIR_TEXT_BYTES];
     double timeout;
     pthread_t thread;
     int wake; // an eventfd, written when there is something to send
@@ -99,6 +100,7 @@ static void send_heartbeat(coordinator_link *link, const team_report *report) {
     beat.waiting = (uint32_t)report->load.waiting;
     beat.free_pages = (uint32_t)report->load.free_pages;
     beat.preemptions = report->load.preemptions;
+    beat.leaving = *link->team.asked_to_leave;
     SEND(link, heartbeat, HEARTBEAT, &beat);
     link->next_heartbeat = clock_seconds() + WIRE_HEARTBEAT_SECONDS;
 }
@@ -176,8 +178,8 @@ static void receive_what_waits(coordinator_link *link) {
         wire_arena_clear(&link->arena);
     } while (status == SHOAL_OK);
     if (clock_seconds() - link->last_heard > link->timeout)
-        end_with(link, FAIL(SHOAL_UNAVAILABLE, "the coordinator has not answered for %g s",
-                            link->timeout));
+        end_with(link, FAIL(SHOAL_UNAVAILABLE, "the coordinator at %s has not answered for %g s",
+                            link->endpoint, link->timeout));
 }
 
 static void *run_link(void *argument) {
@@ -244,6 +246,7 @@ shoal_status link_open(const char *run_dir_path, const team_identity *team, doub
     TRY(find_coordinator(run_dir_path, timeout, &access));
     coordinator_link *link = NEW(coordinator_link, 1);
     link->team = *team;
+    memcpy(link->endpoint, access.endpoint, sizeof link->endpoint);
     link->timeout = timeout;
     pthread_mutex_init(&link->lock, NULL);
     pthread_cond_init(&link->arrived, NULL);

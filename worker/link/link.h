@@ -5,11 +5,13 @@
 #include "worker/engine/layout.h"
 #include "worker/engine/scheduler.h"
 
+#include <stdatomic.h>
+
 typedef struct coordinator_link coordinator_link;
 
 typedef struct rank_identity {
     char host[68];
-    char device[128];
+    char device[320]; // with the cores and the network
     int32_t pid;
 } rank_identity;
 
@@ -21,7 +23,9 @@ typedef struct team_identity {
     const char *device, *precision;
     const char *model_name, *model_path, *model_type;
     int vocab_size;
-    const rank_identity *ranks; // [layout.tp]
+    uint64_t checkpoint;
+    const atomic_bool *asked_to_leave; // a signal's handler sets it
+    const rank_identity *ranks;        // [layout.tp]
 } team_identity;
 
 typedef enum command_kind {

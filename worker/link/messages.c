@@ -44,7 +44,9 @@ Worker__Register *registration_message(wire_arena *arena, const team_identity *t
     message->model_path = (char *)team->model_path;
     message->model_type = (char *)team->model_type;
     message->vocab_size = (uint32_t)team->vocab_size;
+    message->checkpoint = team->checkpoint;
     if (limits) {
+        message->reuses_prefixes = limits->cache.reuses_prefixes;
         message->ready = true;
         message->max_context = (uint32_t)limits->max_context;
         message->page_tokens = (uint32_t)limits->cache.page_tokens;

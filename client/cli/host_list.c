@@ -1,0 +1,139 @@
+#include "client/cli/host_list.h"
+
+#include "common/capture.h"
+#include "common/numbers.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum {
+    MOST_FILE_BYTES = 1 << 20,
+    MOST_HOSTS = 4096,
+    MOST_SLOTS = 4096,
+};
+static const double SCONTROL_SECONDS = 60;
+static const char BLANKS[] = " \t";
+static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
+
+static bool is_host_name(const char *name, size_t length) {
+    for (size_t index = 0; index < length; index++)
+        if (!isalnum((unsigned char)name[index]) && (index == 0 || !strchr("-._@", name[index])))
+            return false;
+    return true;
+}
+
+// Reads KEY=N, with any blanks around the sign, and moves past it.
+static shoal_status parse_count(const char **cursor, host_entry *host) {
+    char key[16], digits[8];
+    int length = 0;
+    sscanf(*cursor, "%15[A-Za-z_-] = %7[0-9]%n", key, digits, &length);
+    long count = length ? strtol(digits, NULL, 10) : 0;
+    bool is_limit = length && (!strcasecmp(key, "max_slots") || !strcasecmp(key, "max-slots"));
+    if (count < 1 || count > MOST_SLOTS || !strchr(BLANKS, (*cursor)[length]) ||
+        (!is_limit && strcasecmp(key, "slots") != 0))
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "'%.60s' is not slots=N or max_slots=N, with N from 1 to %d", *cursor,
+                    MOST_SLOTS);
+    if (!is_limit || !host->slots)
+        host->slots = (int)count;
+    host->strict |= is_limit && count <= host->slots;
+    *cursor += length;
+    return SHOAL_OK;
+}
+
+static shoal_status add_host(host_list *hosts, const host_entry *host) {
+    for (size_t index = 0; index < hosts->count; index++) {
+        host_entry *earlier = &hosts->items[index];
+        if (strcasecmp(earlier->name, host->name) == 0) {
+            earlier->slots = MIN(MAX(earlier->slots, 1) + MAX(host->slots, 1), MOST_SLOTS);
+            return SHOAL_OK;
+        }
+    }
+    if (hosts->count == MOST_HOSTS)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "there are more than %d hosts", MOST_HOSTS);
+    ARRAY_PUSH(hosts, *host);
+    return SHOAL_OK;
+}
+
+static shoal_status parse_line(const char *line, host_list *hosts) {
+    line += strspn(line, BLANKS);
+    size_t length = strcspn(line, BLANKS);
+    host_entry host = {0};
+    if (length == 0)
+        return SHOAL_OK;
+    if (length >= sizeof host.name || !is_host_name(line, length))
+        return FAIL(SHOAL_INVALID_ARGUMENT, "'%.*s' is not a host's name; write HOST slots=N",
+                    (int)MIN(length, 60), line);
+    memcpy(host.name, line, length);
+    for (line += length; *(line += strspn(line, BLANKS));)
+        TRY(parse_count(&line, &host));
+    return add_host(hosts, &host);
+}
+
+// Writes into `text`.
+static shoal_status parse_lines(char *text, const char *source, host_list *hosts) {
+    if (strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
+        text += strlen(BYTE_ORDER_MARK);
+    for (int number = 1; *text; number++) {
+        char *line = text;
+        text += strcspn(text, "\r\n");
+        text += strncmp(text, "\r\n", 2) == 0 ? 2 : *text != '\0';
+        line[strcspn(line, "#\r\n")] = '\0';
+        if (parse_line(line, hosts) != SHOAL_OK)
+            return FAIL(SHOAL_INVALID_ARGUMENT, "%s, line %d: %s", source, number,
+                        status_message());
+    }
+    return hosts->count ? SHOAL_OK : FAIL(SHOAL_INVALID_ARGUMENT, "%s names no host", source);
+}
+
+shoal_status host_list_read(const char *path, host_list *hosts) {
+    FILE *file = fopen(path, "re");
+    char *text = NEW(char, MOST_FILE_BYTES + 2);
+    size_t size = file ? fread(text, 1, MOST_FILE_BYTES + 1, file) : 0;
+    shoal_status status;
+    if (!file || ferror(file))
+        status = FAIL(SHOAL_NOT_FOUND, "cannot read the hostfile %s: %s", path, strerror(errno));
+    else if (size > MOST_FILE_BYTES)
+        status = FAIL(SHOAL_INVALID_ARGUMENT, "the hostfile %s is larger than 1 MiB", path);
+    else if (strlen(text) != size)
+        status =
+            FAIL(SHOAL_INVALID_ARGUMENT, "the hostfile %s holds NUL bytes; save it as UTF-8", path);
+    else
+        status = parse_lines(text, path, hosts);
+    if (file)
+        fclose(file);
+    free(text);
+    return status;
+}
+
+shoal_status host_list_of_job(host_list *hosts) {
+    const char *nodes = getenv("SLURM_JOB_NODELIST"), *tasks = getenv("SLURM_TASKS_PER_NODE");
+    if (!nodes || !*nodes)
+        return SHOAL_OK;
+    char *names;
+    TRY(capture_output((const char *[]){"scontrol", "show", "hostnames", nodes, NULL},
+                       SCONTROL_SECONDS, &names));
+    shoal_status status = parse_lines(names, "the job's list of nodes", hosts);
+    free(names);
+    // "8(x2),4" is 8 tasks on each of two nodes, and 4 on the third.
+    for (size_t index = 0; tasks && index < hosts->count; tasks = strchr(tasks, ',')) {
+        char *end;
+        long slots = strtol(tasks + (*tasks == ','), &end, 10);
+        long repeats = strncmp(end, "(x", 2) == 0 ? strtol(end + 2, NULL, 10) : 1;
+        for (; repeats > 0 && index < hosts->count; repeats--)
+            hosts->items[index++].slots = (int)MIN(MAX(slots, 0), MOST_SLOTS);
+        tasks = end;
+    }
+    return status;
+}
+
+int host_list_slots(const host_list *hosts) {
+    int slots = 0;
+    for (size_t index = 0; index < hosts->count; index++)
+        slots += MAX(hosts->items[index].slots, 1);
+    return slots;
+}

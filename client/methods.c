@@ -27,6 +27,11 @@ shoal_status shoal_get_status(shoal_call *call, const Shoal__StatusRequest *requ
     return call_unary(call, "Status", MESSAGE(request), reply);
 }
 
+shoal_status shoal_profile(shoal_call *call, const Shoal__ProfileRequest *request,
+                           const Shoal__ProfileReply **reply) {
+    return call_unary(call, "Profile", MESSAGE(request), reply);
+}
+
 shoal_status shoal_generate(shoal_call *call, const Shoal__GenerateRequest *request) {
     return call_start(call, "Generate", MESSAGE(request));
 }

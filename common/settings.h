@@ -29,10 +29,12 @@ typedef enum settings_user {
     FOR_CHAT = 1 << 6,
     FOR_STATUS = 1 << 7,
     FOR_ENV = 1 << 8,
+    FOR_PROFILE = 1 << 12,
+    FOR_BENCH = 1 << 13,
     FOR_DOCTOR = 1 << 14,
     FOR_DOCTOR_RANK = 1 << 15,
     FOR_RANKS = FOR_WORKER | FOR_DOCTOR_RANK,
-    FOR_CLIENTS = FOR_GENERATE | FOR_CHAT | FOR_STATUS | FOR_ENV,
+    FOR_CLIENTS = FOR_GENERATE | FOR_CHAT | FOR_STATUS | FOR_ENV | FOR_PROFILE | FOR_BENCH,
     FOR_ALL = 0xffff,
 } settings_user;
 

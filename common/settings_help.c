@@ -19,7 +19,8 @@ static const struct {
     {FOR_WORKER, "worker"}, {FOR_CHECK, "check"},
     {FOR_SYNTH, "synth"},   {FOR_GENERATE, "generate"},
     {FOR_CHAT, "chat"},     {FOR_STATUS, "status"},
-    {FOR_ENV, "env"},       {FOR_DOCTOR | FOR_DOCTOR_RANK, "doctor"},
+    {FOR_ENV, "env"},       {FOR_PROFILE, "profile"},
+    {FOR_BENCH, "bench"},   {FOR_DOCTOR | FOR_DOCTOR_RANK, "doctor"},
 };
 
 static char *integer_text(int64_t number) {

@@ -1,4 +1,4 @@
-foreach(folder comm host cache weights experts models tools engine link)
+foreach(folder comm host cache weights experts models tools engine profile link)
   add_subdirectory(${folder})
 endforeach()
 

@@ -21,6 +21,8 @@ typedef struct rank {
     memory_budget budget;
     engine_limits limits;
     runner *steps;
+    profiler *profile;
+    char description[288];            // the model, and what its figures must be labelled with
     struct rank_identity *identities; // [job.size]
     char group_id[160];
     uint64_t checkpoint; // a hash of its config and headers

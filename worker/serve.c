@@ -40,17 +40,29 @@ static shoal_status follow(rank *self) {
     for (;;) {
         plan_header *plan = runner_next_plan(self->steps);
         TRY(comm_listen(self->team, plan, plan_bytes(&most)));
+        TRY(profiler_obey(self->profile, plan));
         if (plan->kind == PLAN_STOP)
             return wait_for_steps(self, 0);
-        if (plan->kind != PLAN_IDLE)
-            TRY(runner_launch(self->steps));
         TRY(wait_for_steps(self, plan->kind == PLAN_IDLE ? 0 : STEPS_IN_FLIGHT - 1));
     }
 }
 
+// Hands a plan to the team, and launches it if it is a step.
+static shoal_status issue(rank *self, plan_header *plan) {
+    profiler_mark(self->profile, plan);
+    TRY(comm_announce(self->team, plan, plan_bytes(plan)));
+    TRY(profiler_obey(self->profile, plan));
+    uint64_t id;
+    byte_array profile;
+    if (profiler_take_report(self->profile, &id, &profile))
+        link_send_profile(self->link, id, profile);
+    return SHOAL_OK;
+}
+
 static shoal_status announce(rank *self, plan_kind kind) {
-    plan_header plan = {.kind = kind};
-    return comm_announce(self->team, &plan, sizeof plan);
+    plan_header *plan = runner_next_plan(self->steps);
+    *plan = (plan_header){.kind = kind};
+    return issue(self, plan);
 }
 
 static void report(leader *lead) {
@@ -67,6 +79,8 @@ static bool take_commands(leader *lead, double seconds) {
             scheduler_submit(lead->queue, &command->asked, &lead->events);
         else if (command->kind == COMMAND_CANCEL)
             scheduler_cancel(lead->queue, command->asked.id);
+        else if (command->kind == COMMAND_PROFILE)
+            profiler_order(lead->self->profile, command->profile);
         else
             scheduler_cancel_all(lead->queue);
     }
@@ -100,8 +114,7 @@ static shoal_status advance(leader *lead) {
     plan_header *plan = runner_next_plan(self->steps);
     bool launches = scheduler_plan(lead->queue, plan);
     if (launches) {
-        TRY(comm_announce(self->team, plan, plan_bytes(plan)));
-        TRY(runner_launch(self->steps));
+        TRY(issue(self, plan));
     } else if (!runner_in_flight(self->steps)) {
         TRY(announce(self, PLAN_IDLE));
         return rest(lead);

@@ -14,6 +14,18 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+static shoal_status check_one_of(const rank *self) {
+    int ranks = (int)self->options.one_of;
+    if (ranks && self->job.size > 1)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "--one-of runs one rank alone, and there are %d",
+                    self->job.size);
+    if (ranks > self->network->max_team)
+        return FAIL(SHOAL_INVALID_ARGUMENT,
+                    "--one-of %d, when this model's attention splits at most %d ways", ranks,
+                    self->network->max_team);
+    return SHOAL_OK;
+}
+
 static shoal_status open_model(rank *self) {
     const settings *options = &self->options;
     if (!options->model)
@@ -22,6 +34,7 @@ static shoal_status open_model(rank *self) {
     TRY(model_open(self->config, &self->network));
     group_layout asked = {(int)options->tp, (int)options->dp};
     TRY(layout_choose(self->job.size, asked, self->network->max_team, &self->layout));
+    TRY(check_one_of(self));
     if (!options->random_weights)
         return weights_from_checkpoint(options->model, &self->weights);
     self->weights = weights_from_seed((uint64_t)options->weights_seed);
@@ -36,7 +49,7 @@ static shoal_status declare_shard(rank *self) {
     free(where);
     self->limits = sizing_of_steps(options, self->dev->kind);
     model_shard shard = {.rank = self->job.rank % self->layout.tp,
-                         .ranks = self->layout.tp,
+                         .ranks = options->one_of ? (int)options->one_of : self->layout.tp,
                          .exact = options->precision != 0,
                          .max_rows = self->limits.max_rows,
                          .max_outputs = limits_outputs(&self->limits)};
@@ -99,11 +112,21 @@ static const char *precision_name(const rank *self) {
     return self->network->shard.exact ? "exact" : "native";
 }
 
+static void describe(rank *self) {
+    char alone[96] = "";
+    if (self->options.one_of)
+        snprintf(alone, sizeof alone,
+                 ", one rank of %d without its peers: its answers mean nothing",
+                 (int)self->options.one_of);
+    snprintf(self->description, sizeof self->description, "%s%s%s", self->network->description,
+             self->options.random_weights ? ", random weights" : "", alone);
+}
+
 static shoal_status register_team(rank *self) {
     const settings *options = &self->options;
+    describe(self);
     if (self->job.rank == 0)
-        log_info("%s%s; tp %d, dp %d, %s precision, on %s", self->network->description,
-                 options->random_weights ? ", random weights" : "", self->layout.tp,
+        log_info("%s; tp %d, dp %d, %s precision, on %s", self->description, self->layout.tp,
                  self->layout.dp, precision_name(self), self->dev->name);
     if (!rank_leads(self))
         return SHOAL_OK;
@@ -139,8 +162,10 @@ static shoal_status load(rank *self) {
                                &self->imposed));
     TRY(weights_load(self->weights, self->dev, show_progress, self));
     TRY(arena_commit(&self->buffers, self->dev));
-    if (self->options.poison)
-        device_set_bytes(self->dev, self->buffers.base, 0xff, self->buffers.bytes);
+    // Without peers, nothing writes their shares of the logits.
+    if (self->options.poison || self->options.one_of)
+        device_set_bytes(self->dev, self->buffers.base, self->options.one_of ? 0 : 0xff,
+                         self->buffers.bytes);
     self->network->methods->bind(self->network, self->dev);
     TRY(runner_measure(self->steps, self->imposed));
     self->budget.scratch = self->dev->scratch_wanted;
@@ -185,6 +210,22 @@ static shoal_status warm_up(rank *self) {
     return runner_warm_up(self->steps, self->options.step_timeout);
 }
 
+static void open_profiler(rank *self) {
+    self->profile = profiler_open(&(profiled_rank){
+        .group_id = self->group_id,
+        .rank = self->job.rank,
+        .team_index = self->job.rank / self->layout.tp,
+        .description = self->description,
+        .network = self->network,
+        .weights = weights_memory(self->weights),
+        .weight_bytes = weights_bytes(self->weights),
+        .dev = self->dev,
+        .team = self->team,
+        .steps = self->steps,
+        .timeout = self->options.step_timeout,
+    });
+}
+
 // The coordinator may have refused the team. A plain request to stop can wait for the serving loop.
 static shoal_status link_status(const rank *self) {
     shoal_status status = SHOAL_OK;
@@ -207,6 +248,7 @@ shoal_status rank_start(rank *self) {
             world_abort();
         TRY(world_agree(&self->job, status != SHOAL_OK ? status : link_status(self)));
     }
+    open_profiler(self);
     if (self->link)
         link_report_ready(self->link, &self->limits);
     if (self->job.rank == 0)
@@ -217,6 +259,7 @@ shoal_status rank_start(rank *self) {
 void rank_close(rank *self) {
     link_close(self->link, SHOAL_OK);
     recorder_close(self->records);
+    profiler_close(self->profile);
     runner_close(self->steps);
     comm_close(self->team);
     imposed_picks_release(self->imposed, self->network, self->dev);

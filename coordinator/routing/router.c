@@ -29,6 +29,7 @@ struct router {
     ARRAY(uint64_t) news; // request ids, so that one released meanwhile is simply not found
     block_names blocks;   // of the generation at hand
     router_totals totals;
+    profiles profile;
     bool was_ready, draining;
 };
 
@@ -116,7 +117,13 @@ static void fail_running(router *routes, const team *only) {
 }
 
 static void on_team_lost(void *context, team *lost) {
-    fail_running(context, lost);
+    router *routes = context;
+    fail_running(routes, lost);
+    profiles_lose_team(&routes->profile, lost);
+}
+
+static void on_profile(void *context, team *from, const Worker__ProfileReport *report) {
+    profiles_accept(&((router *)context)->profile, from, report);
 }
 
 static void on_whole_group(void *context) {
@@ -130,7 +137,8 @@ router *router_new(struct event_base *loop, void *socket, const served_model *mo
     router *routes = NEW(router, 1);
     routes->most_open = (size_t)MIN(options->max_open_requests, 1 << SEAT_BITS);
     routes->on_group_ready = on_group_ready;
-    teams_listener listener = {on_outputs, on_team_lost, on_whole_group, announce_news, routes};
+    teams_listener listener = {on_outputs,     on_profile,    on_team_lost,
+                               on_whole_group, announce_news, routes};
     routes->all = teams_new(loop, socket, model, options->team_timeout, listener);
     return routes;
 }
@@ -247,6 +255,15 @@ void router_release(router *routes, generation *run) {
         ARRAY_PUSH(&routes->vacant, seat_index(run->request_id));
     }
     generation_free(run);
+}
+
+shoal_status router_start_profile(router *routes, const Shoal__ProfileRequest *request,
+                                  profile_callback *on_done, void *context) {
+    return profiles_start(&routes->profile, routes->all, request, on_done, context);
+}
+
+void router_abandon_profile(router *routes, const void *context) {
+    profiles_abandon(&routes->profile, context);
 }
 
 void router_drain(router *routes) {

@@ -3,7 +3,7 @@
 
 #include "common/settings.h"
 #include "coordinator/request/generation.h"
-#include "coordinator/routing/teams.h"
+#include "coordinator/routing/profiles.h"
 
 typedef struct router router;
 
@@ -39,6 +39,11 @@ shoal_status router_admit(router *routes, generation *const *runs, size_t count,
 
 // Frees the generation, cancelling it if it still runs. Takes NULL, and one never admitted.
 void router_release(router *routes, generation *run);
+
+// As profiles_start and profiles_abandon.
+shoal_status router_start_profile(router *routes, const Shoal__ProfileRequest *request,
+                                  profile_callback *on_done, void *context);
+void router_abandon_profile(router *routes, const void *context);
 
 // Admits nothing from now on.
 void router_drain(router *routes);

@@ -47,6 +47,10 @@ shoal_status teams_submit(teams *all, const team *to, Worker__Submit *submit) {
     return send_to(all, &to->peer, to->epoch, WORKER__TO_TEAM__BODY_SUBMIT, submit);
 }
 
+shoal_status teams_order_profile(teams *all, const team *to, Worker__ProfileOrder *order) {
+    return send_to(all, &to->peer, to->epoch, WORKER__TO_TEAM__BODY_PROFILE, order);
+}
+
 void teams_cancel(teams *all, const team *to, uint64_t request_id) {
     Worker__Cancel cancel = WORKER__CANCEL__INIT;
     cancel.request_id = request_id;
@@ -210,6 +214,9 @@ static void take_report(teams *all, team *member, const Worker__FromTeam *messag
     switch (message->body_case) {
     case WORKER__FROM_TEAM__BODY_OUTPUTS:
         all->listener.on_outputs(all->listener.context, member, message->outputs);
+        break;
+    case WORKER__FROM_TEAM__BODY_PROFILE:
+        all->listener.on_profile(all->listener.context, member, message->profile);
         break;
     case WORKER__FROM_TEAM__BODY_HEARTBEAT:
         member->heartbeat = *message->heartbeat;

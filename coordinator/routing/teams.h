@@ -34,6 +34,7 @@ typedef ARRAY(team *) team_array;
 
 typedef struct teams_listener {
     void (*on_outputs)(void *context, team *from, const Worker__Outputs *outputs);
+    void (*on_profile)(void *context, team *from, const Worker__ProfileReport *report);
     // The status message says why. The team is freed afterwards.
     void (*on_lost)(void *context, team *lost);
     // Every team of some group takes requests.
@@ -59,4 +60,5 @@ const team_array *teams_list(const teams *all);
 bool teams_group_is_ready(const teams *all, const team *member);
 
 shoal_status teams_submit(teams *all, const team *to, Worker__Submit *submit);
+shoal_status teams_order_profile(teams *all, const team *to, Worker__ProfileOrder *order);
 void teams_cancel(teams *all, const team *to, uint64_t request_id);

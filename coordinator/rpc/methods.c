@@ -170,12 +170,23 @@ static shoal_status report_status(const service *shared, const void *message, wi
     return SHOAL_OK;
 }
 
+static shoal_status profile(const service *shared, const void *message, wire_arena *arena,
+                            rpc_result *result) {
+    (void)shared;
+    (void)arena;
+    result->wants_profile = true;
+    result->profile = *(const Shoal__ProfileRequest *)message;
+    result->profile.base = (ProtobufCMessage){0}; // it points into the arena
+    return SHOAL_OK;
+}
+
 static const rpc_method methods[] = {
     {"Generate", &shoal__generate_request__descriptor, false, generate},
     {"Tokenize", &shoal__tokenize_request__descriptor, false, tokenize},
     {"Detokenize", &shoal__detokenize_request__descriptor, false, detokenize},
     {"ListModels", &shoal__list_models_request__descriptor, true, list_models},
     {"Status", &shoal__status_request__descriptor, true, report_status},
+    {"Profile", &shoal__profile_request__descriptor, true, profile},
 };
 
 const rpc_method *rpc_method_find(const char *name) {

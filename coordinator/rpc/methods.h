@@ -3,10 +3,12 @@
 
 #include "coordinator/routing/service.h"
 
-// What a method gives: a unary reply's encoding, or a generation to stream.
+// What a method gives: a unary reply's encoding, a generation to stream, or a profile to take.
 typedef struct rpc_result {
     byte_array reply;
     generation *run;
+    bool wants_profile;
+    Shoal__ProfileRequest profile;
 } rpc_result;
 
 typedef struct rpc_method {

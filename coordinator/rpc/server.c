@@ -73,6 +73,7 @@ static void free_call(call *done) {
 }
 
 static void close_call(call *open) {
+    router_abandon_profile(open->server->shared->routes, open);
     LIST_REMOVE(open, link);
     tdelete(open, &open->server->index, compare_calls);
     open->server->call_count--;
@@ -204,6 +205,17 @@ static shoal_status run_method(void *context) {
     return rpc_method_run(open->method, open->server->shared, &open->request, &open->result);
 }
 
+static void on_profile_done(void *context, shoal_status status, byte_array reply) {
+    call *open = context;
+    open->result.reply = reply;
+    if (open->ending)
+        return;
+    open->reply_waits = open->ending = true;
+    if (status != SHOAL_OK)
+        end_with(open, status);
+    advance(open);
+}
+
 static void on_method_done(void *context, shoal_status status) {
     call *open = context;
     open->in_pool = false;
@@ -215,6 +227,12 @@ static void on_method_done(void *context, shoal_status status) {
     open->request = (byte_array){0};
     if (open->ending)
         return;
+    if (status == SHOAL_OK && open->result.wants_profile) {
+        status = router_start_profile(open->server->shared->routes, &open->result.profile,
+                                      on_profile_done, open);
+        if (status == SHOAL_OK)
+            return;
+    }
     generation *run = open->result.run;
     if (status == SHOAL_OK && run)
         status =

@@ -15,6 +15,7 @@ typedef enum plan_kind {
 
 typedef struct plan_header {
     int32_t kind;
+    int32_t profiled;      // 1 if every rank is to record the step
     int32_t rows, outputs; // padding included
     int32_t updates, restores, saves;
     int32_t taps; // `rows`, or 0

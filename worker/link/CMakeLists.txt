@@ -1,1 +1,1 @@
-shoal_folder(worker_link USES proto worker_engine)
+shoal_folder(worker_link USES worker_profile proto worker_engine)

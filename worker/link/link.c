@@ -27,6 +27,11 @@ typedef struct team_report {
     uint64_t loaded, to_load;
 } team_report;
 
+typedef struct finished_profile {
+    uint64_t id; // 0 if there is none
+    byte_array reply;
+} finished_profile;
+
 struct coordinator_link {
     team_identity team;
     char endpoint[RUN_DIR_TEXT_BYTES];
@@ -39,6 +44,7 @@ struct coordinator_link {
     team_report report;
     event_list events;
     command_list commands;
+    finished_profile profile;
     bool ended;
     shoal_status end_status;
     char end_message[STATUS_MESSAGE_BYTES];
@@ -105,11 +111,25 @@ static void send_heartbeat(coordinator_link *link, const team_report *report) {
     link->next_heartbeat = clock_seconds() + WIRE_HEARTBEAT_SECONDS;
 }
 
+static void send_profile(coordinator_link *link, byte_array reply, uint64_t id) {
+    const size_t envelope_bytes = 256;
+    Worker__ProfileReport report = WORKER__PROFILE_REPORT__INIT;
+    report.id = id;
+    if (reply.count + envelope_bytes > WIRE_MAX_MESSAGE_BYTES)
+        report.error = "the profile is past the limit of a message; ask for fewer steps";
+    else
+        report.reply = (ProtobufCBinaryData){reply.count, (uint8_t *)reply.items};
+    SEND(link, profile, PROFILE, &report);
+    free(reply.items);
+}
+
 // False once the link is being closed.
 static bool send_what_is_due(coordinator_link *link) {
     pthread_mutex_lock(&link->lock);
     team_report report = link->report;
     SWAP(event_list, link->events, link->sending);
+    finished_profile profile = link->profile;
+    link->profile = (finished_profile){0};
     pthread_mutex_unlock(&link->lock);
 
     if (!link->registered || report.ready != link->registered_ready) {
@@ -122,15 +142,17 @@ static bool send_what_is_due(coordinator_link *link) {
     if (link->sending.count)
         SEND(link, outputs, OUTPUTS, outputs_message(&link->arena, &link->sending, link->epoch));
     link->sending.count = 0;
+    if (profile.id)
+        send_profile(link, profile.reply, profile.id);
     if (clock_seconds() >= link->next_heartbeat)
         send_heartbeat(link, &report);
     wire_arena_clear(&link->arena);
     return !report.closing;
 }
 
-static void pass_on(coordinator_link *link, command_kind kind, request asked) {
+static void pass_on(coordinator_link *link, link_command command) {
     pthread_mutex_lock(&link->lock);
-    ARRAY_PUSH(&link->commands, (link_command){kind, asked});
+    ARRAY_PUSH(&link->commands, command);
     pthread_cond_signal(&link->arrived);
     pthread_mutex_unlock(&link->lock);
 }
@@ -144,14 +166,19 @@ static void begin_epoch(coordinator_link *link) {
 static void obey(coordinator_link *link, const Worker__ToTeam *message) {
     switch (message->body_case) {
     case WORKER__TO_TEAM__BODY_SUBMIT:
-        pass_on(link, COMMAND_SUBMIT, request_from_submit(message->submit, link->epoch));
+        pass_on(link, (link_command){COMMAND_SUBMIT,
+                                     .asked = request_from_submit(message->submit, link->epoch)});
         break;
     case WORKER__TO_TEAM__BODY_CANCEL:
-        pass_on(link, COMMAND_CANCEL, (request){.id = message->cancel->request_id});
+        pass_on(link, (link_command){COMMAND_CANCEL, .asked.id = message->cancel->request_id});
+        break;
+    case WORKER__TO_TEAM__BODY_PROFILE:
+        pass_on(link,
+                (link_command){COMMAND_PROFILE, .profile = order_from_message(message->profile)});
         break;
     case WORKER__TO_TEAM__BODY_REGISTER_AGAIN:
         log_warning("the coordinator has lost this team: dropping its requests and registering");
-        pass_on(link, COMMAND_CANCEL_ALL, (request){0});
+        pass_on(link, (link_command){.kind = COMMAND_CANCEL_ALL});
         begin_epoch(link);
         break;
     case WORKER__TO_TEAM__BODY_SHUTDOWN:
@@ -222,6 +249,7 @@ static void free_link(coordinator_link *link) {
         request_clear(&link->commands.items[i].asked);
     free(link->commands.items);
     free(link->events.items);
+    free(link->profile.reply.items);
     free(link->sending.items);
     wire_arena_free(&link->arena);
     pthread_cond_destroy(&link->arrived);
@@ -305,6 +333,13 @@ void link_send(coordinator_link *link, event_list *events, scheduler_load load) 
     if (events->count)
         eventfd_write(link->wake, 1);
     events->count = 0;
+}
+
+void link_send_profile(coordinator_link *link, uint64_t id, byte_array reply) {
+    pthread_mutex_lock(&link->lock);
+    free(link->profile.reply.items); // of an order that this one replaced
+    link->profile = (finished_profile){id, reply};
+    unlock_and_wake(link);
 }
 
 void link_receive(coordinator_link *link, double seconds, command_list *commands) {

@@ -4,6 +4,7 @@
 
 #include "worker/engine/layout.h"
 #include "worker/engine/scheduler.h"
+#include "worker/profile/profiler.h"
 
 #include <stdatomic.h>
 
@@ -32,11 +33,13 @@ typedef enum command_kind {
     COMMAND_SUBMIT,
     COMMAND_CANCEL, // asked.id alone
     COMMAND_CANCEL_ALL,
+    COMMAND_PROFILE,
 } command_kind;
 
 typedef struct link_command {
     command_kind kind;
     request asked; // the receiver's to clear
+    profile_order profile;
 } link_command;
 
 typedef ARRAY(link_command) command_list;
@@ -55,6 +58,9 @@ void link_report_ready(coordinator_link *link, const engine_limits *limits);
 
 // Sends the events, and empties the list. `load` goes with the next heartbeat.
 void link_send(coordinator_link *link, event_list *events, scheduler_load load);
+
+// Takes the bytes, an encoded ProfileReply.
+void link_send_profile(coordinator_link *link, uint64_t id, byte_array reply);
 
 // Fills the empty list with what has come, after waiting up to `seconds` for something to.
 void link_receive(coordinator_link *link, double seconds, command_list *commands);

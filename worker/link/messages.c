@@ -29,6 +29,14 @@ request request_from_submit(const Worker__Submit *submit, uint64_t epoch) {
     return asked;
 }
 
+profile_order order_from_message(const Worker__ProfileOrder *order) {
+    return (profile_order){.id = order->id,
+                           .steps = (int)order->steps,
+                           .decoding = (int)order->decoding,
+                           .wait = order->wait_seconds,
+                           .most_bytes = order->most_bytes};
+}
+
 Worker__Register *registration_message(wire_arena *arena, const team_identity *team,
                                        const engine_limits *limits) {
     Worker__Register *message = wire_arena_take(arena, 1, sizeof *message);

@@ -70,6 +70,8 @@ SHOAL_API shoal_status shoal_list_models(shoal_call *call, const Shoal__ListMode
                                          const Shoal__ListModelsReply **reply);
 SHOAL_API shoal_status shoal_get_status(shoal_call *call, const Shoal__StatusRequest *request,
                                         const Shoal__StatusReply **reply);
+SHOAL_API shoal_status shoal_profile(shoal_call *call, const Shoal__ProfileRequest *request,
+                                     const Shoal__ProfileReply **reply);
 
 // Starts a stream, without waiting; the request is copied. A failure to start also ends the stream,
 // so it is enough to look at the status after the last read.

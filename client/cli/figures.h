@@ -1,0 +1,29 @@
+// What `shoal profile` and `shoal bench` share: percentiles, and figures kept as JSON.
+#pragma once
+
+#include "common/settings.h"
+
+#include <jansson.h>
+
+typedef ARRAY(double) sample_array;
+
+// Sorts the samples, and interpolates between the nearest two. There is at least one.
+double percentile(sample_array *samples, double percent);
+
+// The number under this key, or 0.
+static inline double figure(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+
+static inline const char *caption(const json_t *object, const char *key) {
+    return json_string_value(json_object_get(object, key));
+}
+
+// Results are opened before they are measured, so that a bad path loses none. NULL gives NULL.
+shoal_status result_file_open(const char *path, FILE **file);
+// Takes NULL.
+shoal_status result_file_close(FILE *file, const char *path);
+
+// Writes the figures to `saved`, if there is one, and prints them as JSON or else by `print`.
+void figures_show(json_t *figures, const settings *values, FILE *saved,
+                  void (*print)(const json_t *figures, const settings *values));

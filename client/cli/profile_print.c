@@ -1,0 +1,130 @@
+// A profile's summary as tables.
+#include "client/cli/profile.h"
+
+#include <stdlib.h>
+
+typedef struct named_row {
+    const char *name;
+    json_t *row;
+} named_row;
+
+typedef ARRAY(named_row) row_array;
+
+static int compare_times(const void *a, const void *b) {
+    double left = figure(((const named_row *)a)->row, "ms");
+    double right = figure(((const named_row *)b)->row, "ms");
+    return (left < right) - (left > right);
+}
+
+// Prints owner[key]'s rows, the longest first, under a heading if there are any.
+static void print_rows(const json_t *owner, const char *key, const char *heading,
+                       void (*print)(named_row, const json_t *phase, const settings *),
+                       const json_t *phase, const settings *values) {
+    row_array rows = {0};
+    named_row next;
+    json_object_foreach(json_object_get(owner, key), next.name, next.row) {
+        ARRAY_PUSH(&rows, next);
+    }
+    if (!rows.count)
+        return;
+    qsort(rows.items, rows.count, sizeof *rows.items, compare_times);
+    fputs(heading, stdout);
+    for (size_t i = 0; i < rows.count; i++)
+        print(rows.items[i], phase, values);
+    free(rows.items);
+}
+
+// Name, count, time, share of the step, and time for each.
+static void print_start(int indent, named_row item, const json_t *phase) {
+    double ms = figure(item.row, "ms");
+    printf("%*s%-*.*s %7.4g %9.3f %5.1f%% %9.1f", indent, "", 36 - indent, 36 - indent, item.name,
+           figure(item.row, "count"), ms, 100 * ms / figure(phase, "ms"),
+           1e3 * ms / figure(item.row, "count"));
+}
+
+static void print_kernel(named_row item, const json_t *phase, const settings *values) {
+    (void)values;
+    print_start(4, item, phase);
+    putchar('\n');
+}
+
+static void print_operation(named_row item, const json_t *phase, const settings *values) {
+    double ms = figure(item.row, "ms");
+    double floor_ms = figure(item.row, "floor_ms");
+    double count = figure(item.row, "count");
+    print_start(2, item, phase);
+    if (floor_ms > 0 && ms > 0)
+        printf(" %9.1f %8.2f %7.0f %8.3g", 1e3 * floor_ms / count, ms / floor_ms,
+               1e-6 * figure(item.row, "bytes") / ms, 1e-9 * figure(item.row, "flops") / ms);
+    if (figure(item.row, "distinct_experts") > 0)
+        printf("  %.1f distinct", figure(item.row, "distinct_experts") / count);
+    putchar('\n');
+    if (values->kernels)
+        print_rows(item.row, "kernels", "", print_kernel, phase, values);
+}
+
+static void print_collective(named_row item, const json_t *phase, const settings *values) {
+    (void)values;
+    print_start(2, item, phase);
+    printf(" %12.3f %11.3f %10.0f\n", figure(item.row, "transfer_ms"),
+           figure(item.row, "waiting_ms"), figure(item.row, "bytes") / figure(item.row, "count"));
+}
+
+static void print_copy(named_row item, const json_t *phase, const settings *values) {
+    (void)values;
+    print_start(2, item, phase);
+    printf(" %14.3f %10.0f\n", figure(item.row, "overlapped_ms"),
+           figure(item.row, "bytes") / figure(item.row, "count"));
+}
+
+static void print_call(named_row item, const json_t *phase, const settings *values) {
+    (void)values;
+    print_start(2, item, phase);
+    putchar('\n');
+}
+
+#define COLUMNS "   count        ms  share   us each"
+
+static void print_phase(const json_t *rank, const char *name, const settings *values) {
+    const json_t *phase = json_object_get(rank, name);
+    if (!json_is_object(phase))
+        return;
+    double ms = figure(phase, "ms");
+    printf("\n%s, the mean of %.0f steps: %.5g rows, %.4g sequences, the longest of %.0f tokens\n",
+           name, figure(phase, "steps"), figure(phase, "rows"), figure(phase, "sequences"),
+           figure(phase, "max_length"));
+    printf("  %.3f ms (median %.3f) is %.2f times the floor of %.3f ms (%.4g GB, %.4g GFLOP)\n", ms,
+           figure(phase, "median_ms"), ms / figure(phase, "floor_ms"), figure(phase, "floor_ms"),
+           1e-9 * figure(phase, "bytes"), 1e-9 * figure(phase, "flops"));
+    printf("  idle for %.3f ms (%.2f%%)", figure(phase, "idle_ms"),
+           100 * figure(phase, "idle_ms") / ms);
+    if (json_object_size(json_object_get(phase, "calls")))
+        printf("; %.0f kernels, launched in %.3f ms", figure(phase, "kernels"),
+               figure(phase, "launch_ms"));
+    putchar('\n');
+    print_rows(phase, "operations",
+               "\n  operation                         " COLUMNS
+               "  floor us  x floor    GB/s  TFLOP/s\n",
+               print_operation, phase, values);
+    print_rows(phase, "collectives",
+               "\n  collective                        " COLUMNS
+               "  transfer ms  waiting ms bytes each\n",
+               print_collective, phase, values);
+    print_rows(phase, "copies",
+               "\n  copy                              " COLUMNS "  overlapped ms bytes each\n",
+               print_copy, phase, values);
+    print_rows(phase, "calls", "\n  CUDA call, on the host            " COLUMNS "\n", print_call,
+               phase, values);
+}
+
+void profile_print(const json_t *summary, const settings *values) {
+    size_t index;
+    const json_t *rank;
+    json_array_foreach(json_object_get(summary, "ranks"), index, rank) {
+        printf("%srank %.0f of group %s: %s, %.4g GB/s measured\n%s\n", index ? "\n" : "",
+               figure(rank, "rank"), caption(rank, "group"), caption(rank, "device"),
+               1e-9 * figure(rank, "bandwidth"), caption(rank, "model"));
+        print_phase(rank, "prefill", values);
+        print_phase(rank, "decode", values);
+    }
+}

@@ -1,0 +1,197 @@
+#include "worker/profile/cost.h"
+
+#include <stdio.h>
+
+// Activations pass from one operation to the next through the L2 cache, as far as they fit.
+#define CACHE_BYTES 50e6
+
+static double row_bytes(tensor rows) {
+    return (double)rows.width * (double)element_bytes(rows.type);
+}
+
+static double beyond_cache(int rows, double bytes_each) {
+    return MAX(rows * bytes_each - CACHE_BYTES, 0);
+}
+
+static double matrix_bytes(const matrix *weight) {
+    return (double)(matrix_data_bytes(weight) + matrix_scale_bytes(weight));
+}
+
+static double matrix_weights(const matrix *weight) {
+    return (double)weight->rows * weight->cols;
+}
+
+static double expert_bytes(const expert *network) {
+    return matrix_bytes(&network->gate) + matrix_bytes(&network->up) + matrix_bytes(&network->down);
+}
+
+static double expert_weights(const expert *network) {
+    return 3 * matrix_weights(&network->gate);
+}
+
+static void add_product(work_cost *cost, double multiplications, matrix_format format) {
+    cost->flops += 2 * multiplications;
+    if (format_has_scales(format))
+        cost->fp8_flops += 2 * multiplications;
+}
+
+static work_cost linear_cost(const linear_args *args) {
+    work_cost cost = {0};
+    double activations = row_bytes(args->input);
+    for (int i = 0; i < args->product_count; i++) {
+        const matrix *weight = &args->products[i].weight;
+        cost.bytes += matrix_bytes(weight);
+        activations += (double)weight->rows * (double)element_bytes(args->products[i].output.type);
+        add_product(&cost, args->count * matrix_weights(weight), weight->format);
+    }
+    cost.bytes += beyond_cache(args->count, activations);
+    return cost;
+}
+
+expert_use cost_of_picks(const experts_args *args, const int32_t *picks, const expert *table) {
+    expert_use use = {0};
+    bool seen[MAX_EXPERTS] = {false};
+    for (size_t i = 0; i < (size_t)args->count * args->pick_count; i++) {
+        int32_t id = picks[i];
+        if (id < 0 || id >= args->expert_count || !table[id].gate.data)
+            continue;
+        use.weights += expert_weights(&table[id]);
+        use.bytes += seen[id] ? 0 : expert_bytes(&table[id]);
+        use.distinct += !seen[id];
+        seen[id] = true;
+    }
+    return use;
+}
+
+static work_cost experts_cost(const experts_args *args, expert_use routed) {
+    double activations = row_bytes(args->input) + row_bytes(args->output);
+    work_cost cost = {.bytes = routed.bytes + expert_bytes(&args->shared) +
+                               beyond_cache(args->count, activations)};
+    add_product(&cost, routed.weights, args->routed_format);
+    add_product(&cost, args->count * expert_weights(&args->shared), args->shared.gate.format);
+    return cost;
+}
+
+static work_cost mix_cost(const mix_streams_args *args) {
+    double weights = (double)args->weights.logit_count * args->streams.width;
+    double activations =
+        row_bytes(args->branch) + 2 * row_bytes(args->streams) + row_bytes(args->output);
+    return (work_cost){.bytes = sizeof(float) * (weights + args->branch.width) +
+                                beyond_cache(args->count, activations),
+                       .flops = 2 * weights * args->count};
+}
+
+// A sequence's rows share what they read, so its bytes are counted at its last row.
+static work_cost paged_attention_cost(const paged_attention_args *args, step_rows step) {
+    const kv_cache *cache = &args->cache;
+    double token_bytes =
+        2.0 * cache->kv_heads * cache->head_dim * (double)element_bytes(cache->type);
+    work_cost cost = {.bytes = beyond_cache(step.count, 2 * row_bytes(args->queries))};
+    for (int i = 0; i < step.count; i++) {
+        batch_row row = step.rows[i].row;
+        cost.flops += 4.0 * args->queries.width * (row.position + 1);
+        if (row.ahead == 0)
+            cost.bytes += token_bytes * (row.position + 1);
+    }
+    return cost;
+}
+
+static work_cost sparse_attention_cost(const sparse_attention_args *args, step_rows step) {
+    work_cost cost = {.bytes = beyond_cache(step.count, 2 * row_bytes(args->queries))};
+    for (int i = 0; i < step.count; i++) {
+        batch_row row = step.rows[i].row;
+        int length = row.position + 1;
+        int compressed = args->cache.ratio ? length / args->cache.ratio : 0;
+        if (args->picks)
+            compressed = MIN(compressed, args->pick_count);
+        cost.flops += 4.0 * args->queries.width * (MIN(length, WINDOW) + compressed);
+        if (row.ahead == 0)
+            cost.bytes += (double)entry_bytes(args->cache.packed) *
+                          (MIN(length, WINDOW + row.back) + compressed);
+    }
+    return cost;
+}
+
+// While every entry is picked, none needs a score.
+static work_cost indexer_cost(const select_entries_args *args, step_rows step) {
+    double key_bytes = (double)index_page_bytes(args->cache.packed) / INDEX_PAGE_KEYS;
+    work_cost cost = {.bytes = beyond_cache(step.count, row_bytes(args->queries))};
+    for (int i = 0; i < step.count; i++) {
+        batch_row row = step.rows[i].row;
+        int keys = (row.position + 1) / args->cache.ratio;
+        if (keys <= args->pick_count)
+            continue;
+        cost.flops += 2.0 * args->queries.width * keys;
+        if (row.ahead == 0)
+            cost.bytes += key_bytes * keys;
+    }
+    cost.fp8_flops = cost.flops;
+    return cost;
+}
+
+work_cost cost_of(const journal_entry *work, step_rows step, expert_use routed) {
+    switch (work->kind) {
+    case WORK_linear:
+        return linear_cost(&work->args.linear);
+    case WORK_experts:
+        return experts_cost(&work->args.experts, routed);
+    case WORK_mix_streams:
+        return mix_cost(&work->args.mix_streams);
+    case WORK_route: {
+        const route_args *args = &work->args.route;
+        return (work_cost){.bytes = matrix_bytes(&args->gate) +
+                                    beyond_cache(args->count, row_bytes(args->input)),
+                           .flops = 2 * matrix_weights(&args->gate) * args->count};
+    }
+    case WORK_add_norm: {
+        const add_norm_args *args = &work->args.add_norm;
+        double activations =
+            row_bytes(args->branch) + 2 * row_bytes(args->residual) + row_bytes(args->output);
+        return (work_cost){.bytes = (double)sizeof(float) * args->branch.width +
+                                    beyond_cache(args->count, activations)};
+    }
+    case WORK_paged_attention:
+        return paged_attention_cost(&work->args.paged_attention, step);
+    case WORK_sparse_attention:
+        return sparse_attention_cost(&work->args.sparse_attention, step);
+    case WORK_select_entries:
+        return indexer_cost(&work->args.select_entries, step);
+    default:
+        return (work_cost){0};
+    }
+}
+
+double cost_floor(work_cost cost, double bandwidth, double peak_flops) {
+    double arithmetic = peak_flops > 0 ? (cost.flops - cost.fp8_flops / 2) / peak_flops : 0;
+    return MAX(cost.bytes / bandwidth, arithmetic);
+}
+
+static void label_linear(work_label *label, const linear_args *args) {
+    static const char *const formats[] = {[MATRIX_F32] = "F32",
+                                          [MATRIX_BF16] = "BF16",
+                                          [MATRIX_FP8] = "FP8",
+                                          [MATRIX_MXFP4] = "MXFP4"};
+    const matrix *first = &args->products[0].weight;
+    const char *format = formats[first->format];
+    int rows = 0;
+    for (int i = 0; i < args->product_count; i++) {
+        rows += args->products[i].weight.rows;
+        if (args->products[i].weight.format != first->format)
+            format = "mixed";
+    }
+    snprintf(label->text, sizeof label->text, "linear %s %dx%d", format, rows, first->cols);
+}
+
+work_label cost_label(const journal_entry *work) {
+    work_label label;
+    int ratio = work->kind == WORK_sparse_attention ? work->args.sparse_attention.cache.ratio
+                : work->kind == WORK_store_entries  ? work->args.store_entries.cache.ratio
+                                                    : 0;
+    if (work->kind == WORK_linear)
+        label_linear(&label, &work->args.linear);
+    else if (ratio)
+        snprintf(label.text, sizeof label.text, "%s ratio %d", work->name, ratio);
+    else
+        snprintf(label.text, sizeof label.text, "%s", work->name);
+    return label;
+}

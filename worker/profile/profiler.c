@@ -1,0 +1,184 @@
+#include "worker/profile/profiler.h"
+
+#include "common/clock.h"
+#include "common/log.h"
+#include "worker/profile/report.h"
+
+#include <stdlib.h>
+
+enum {
+    // Generous sizes, in a report, of an operation and of a kernel with the calls that launch it.
+    OPERATION_BYTES = 80,
+    LAUNCH_BYTES = 96,
+    MOST_OPERATIONS = 200000, // which bounds a rank's own memory, to about 200 MB
+};
+
+struct profiler {
+    profiled_rank rank;
+    bool attached; // the latest plan was marked
+    bool started;  // and `notes` is to be stopped
+    char *failure;
+    recording notes;
+
+    // A leader's:
+    profile_order order;
+    bool waiting; // for the order's first step
+    double deadline;
+    uint64_t recorded_id;
+    int steps_left;
+    size_t report_bytes, step_bytes; // estimates: of the report so far, and of its largest step
+    bool done;
+    byte_array report;
+};
+
+profiler *profiler_open(const profiled_rank *rank) {
+    profiler *self = NEW(profiler, 1);
+    self->rank = *rank;
+    return self;
+}
+
+void profiler_close(profiler *self) {
+    if (self)
+        free(self->report.items);
+    free(self);
+}
+
+void profiler_order(profiler *self, profile_order order) {
+    log_info("profiling up to %d steps", order.steps);
+    self->order = order;
+    self->waiting = true;
+    self->deadline = clock_seconds() + order.wait;
+    self->steps_left = 0;
+}
+
+static bool is_step(const plan_header *plan) {
+    return plan->kind == PLAN_EAGER || plan->kind == PLAN_GRAPH;
+}
+
+static bool has_room(const profiler *self) {
+    return !self->failure && recording_has_room(&self->notes) &&
+           self->notes.work.entries.count < MOST_OPERATIONS &&
+           self->report_bytes + 2 * self->step_bytes <= self->order.most_bytes;
+}
+
+void profiler_mark(profiler *self, plan_header *plan) {
+    const profile_order *order = &self->order;
+    if (self->attached) {
+        plan->profiled = is_step(plan) && self->steps_left-- > 0 && has_room(self);
+        return;
+    }
+    plan->profiled =
+        self->waiting && is_step(plan) &&
+        (!order->decoding || (plan->max_run == 1 && plan->sequences >= order->decoding));
+    if (plan->profiled || (self->waiting && clock_seconds() > self->deadline)) {
+        self->waiting = false;
+        self->recorded_id = order->id;
+        self->steps_left = order->steps - 1;
+        self->done = !plan->profiled; // with an empty report
+    }
+}
+
+static void keep_failure(profiler *self, shoal_status status) {
+    if (status != SHOAL_OK && !self->failure)
+        self->failure = memory_format("%s", status_message());
+}
+
+static shoal_status attach(profiler *self) {
+    const profiled_rank *rank = &self->rank;
+    const model *network = rank->network;
+    TRY(device_finish(rank->dev, rank->timeout));
+    size_t layer_picks = (size_t)network->shard.max_rows * network->expert_picks * sizeof(int32_t);
+    keep_failure(self, recording_start(&self->notes, rank->dev,
+                                       network->layer_count * (layer_picks + DEVICE_ALIGNMENT)));
+    self->attached = true;
+    self->started = !self->failure;
+    self->report_bytes = self->step_bytes = 0;
+    return SHOAL_OK;
+}
+
+static shoal_status describe_steps(profiler *self, wire_arena *arena, Shoal__RankProfile *report) {
+    const profiled_rank *rank = &self->rank;
+    TRY(device_measure_bandwidth(rank->dev, rank->weights, rank->weight_bytes, rank->timeout,
+                                 &report->bandwidth));
+    return report_recording(&self->notes, rank->timeout, arena, report);
+}
+
+// Protobuf joins the repeated fields of messages that follow one another, so the ranks' replies
+// make one reply end to end.
+static void write_report(profiler *self) {
+    const profiled_rank *rank = &self->rank;
+    wire_arena arena = {0};
+    Shoal__RankProfile report = SHOAL__RANK_PROFILE__INIT;
+    report.group = (char *)rank->group_id;
+    report.rank = (uint32_t)rank->rank;
+    report.team = (uint32_t)rank->team_index;
+    report.model = (char *)rank->description;
+    report.device = rank->dev->name;
+    report.peak_flops = rank->dev->peak_flops;
+    if (!self->failure)
+        keep_failure(self, describe_steps(self, &arena, &report));
+    if (self->failure) {
+        report.error = self->failure;
+        report.n_names = report.n_steps = report.n_operations = report.n_spans = 0;
+    }
+    Shoal__ProfileReply reply = SHOAL__PROFILE_REPLY__INIT;
+    reply.ranks = &(Shoal__RankProfile *){&report};
+    reply.n_ranks = 1;
+    wire_pack(&reply.base, &self->report);
+    wire_arena_free(&arena);
+}
+
+static shoal_status detach(profiler *self) {
+    TRY(device_finish(self->rank.dev, self->rank.timeout));
+    if (self->started)
+        keep_failure(self, recording_stop(&self->notes));
+    write_report(self);
+    recording_clear(&self->notes);
+    free(self->failure);
+    self->failure = NULL;
+    self->attached = self->started = false;
+    self->done = true;
+    return comm_collect(self->rank.team, &self->report);
+}
+
+static void weigh_step(profiler *self) {
+    const recorded_step *step = &self->notes.steps.items[self->notes.steps.count - 1];
+    size_t bytes = 0;
+    for (size_t i = step->first_work; i < step->end_work; i++)
+        bytes +=
+            OPERATION_BYTES + LAUNCH_BYTES * (size_t)self->notes.work.entries.items[i].launches;
+    self->report_bytes += bytes;
+    self->step_bytes = MAX(self->step_bytes, bytes);
+}
+
+static shoal_status launch(profiler *self, plan_header *plan) {
+    if (!self->started || self->failure)
+        return runner_launch(self->rank.steps);
+    recording_begin_step(&self->notes, plan);
+    shoal_status status = runner_launch(self->rank.steps);
+    if (status == SHOAL_OK)
+        keep_failure(self, recording_end_step(&self->notes));
+    weigh_step(self);
+    return status;
+}
+
+shoal_status profiler_obey(profiler *self, plan_header *plan) {
+    if (plan->profiled != self->attached)
+        TRY(plan->profiled ? attach(self) : detach(self));
+    if (!is_step(plan))
+        return SHOAL_OK;
+    range_push(self->rank.dev, plan->max_run == 1 ? "decode step" : "prefill step");
+    shoal_status status = launch(self, plan);
+    range_pop(self->rank.dev);
+    return status;
+}
+
+bool profiler_take_report(profiler *self, uint64_t *id, byte_array *report) {
+    if (!self->done)
+        return false;
+    *id = self->recorded_id;
+    *report = self->report;
+    self->report = (byte_array){0};
+    self->done = false;
+    return true;
+}

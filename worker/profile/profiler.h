@@ -1,0 +1,46 @@
+// A rank's part in `shoal profile`. The leader marks the plans that are to be profiled; every rank
+// records those steps, and at the first plan without the mark the leader collects their reports.
+// A profile that fails says so in its report, and the rank goes on.
+#pragma once
+
+#include "worker/engine/runner.h"
+
+typedef struct profiler profiler;
+
+typedef struct profile_order {
+    uint64_t id;
+    int steps;
+    int decoding;      // begin at a step in which this many sequences decode and none is in prefill
+    double wait;       // seconds for that step to come
+    size_t most_bytes; // in one rank's report
+} profile_order;
+
+// What it points to outlives the profiler.
+typedef struct profiled_rank {
+    const char *group_id;
+    int rank, team_index;
+    const char *description;
+    const model *network;
+    const void *weights; // read to measure the bandwidth
+    size_t weight_bytes;
+    device *dev;
+    comm *team;
+    runner *steps;
+    double timeout; // for the device, in seconds
+} profiled_rank;
+
+profiler *profiler_open(const profiled_rank *rank);
+// Takes NULL.
+void profiler_close(profiler *self);
+
+// For a leader: takes an order, in place of any other.
+void profiler_order(profiler *self, profile_order order);
+// For a leader: sets plan->profiled, before the plan is announced.
+void profiler_mark(profiler *self, plan_header *plan);
+
+// Every rank calls this with every plan, a step or not. It launches a step, as runner_launch does.
+shoal_status profiler_obey(profiler *self, plan_header *plan);
+
+// For a leader: true, once, when an order is done. *report, a ProfileReply, is the caller's to
+// free.
+bool profiler_take_report(profiler *self, uint64_t *id, byte_array *report);

@@ -16,7 +16,7 @@ enum {
 static shoal_status find_cluster(workload *work, run_dir_access *access, char **model) {
     shoal_channel *channel;
     TRY(remote_open(work->values->run_dir, &channel));
-    shoal_call *call = shoal_call_new(channel, work->values->timeout);
+    shoal_call *call = shoal_call_new(channel, SHOAL_NO_TIMEOUT);
     const Shoal__ListModelsReply *reply;
     if (shoal_list_models(call, &(Shoal__ListModelsRequest)SHOAL__LIST_MODELS_REQUEST__INIT,
                           &reply) == SHOAL_OK) {

@@ -140,12 +140,16 @@ typedef struct dealer {
     bool has_nccl;
 } dealer;
 
+static bool moves_data(const journal_entry *entry) {
+    return entry->kind == WORK_COLLECTIVE && entry->args.collective_bytes;
+}
+
 static bool is_owed(const dealer *at, const activity *kernel) {
     const journal_entry *entry = &at->entries[at->work];
     if (!kernel->is_nccl)
         return at->dealt < entry->launches;
-    bool another_follows = at->work + 1 < at->end && entry[1].kind == WORK_COLLECTIVE;
-    return entry->kind == WORK_COLLECTIVE && !(at->has_nccl && another_follows);
+    bool another_follows = at->work + 1 < at->end && moves_data(entry + 1);
+    return moves_data(entry) && !(at->has_nccl && another_follows);
 }
 
 // False if no entry is left for the kernel.

@@ -1,0 +1,51 @@
+"""The shapes that are measured. They have no weights: workers fill in random ones."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from harness import ROOT, shoal
+
+CONFIGS = ROOT / "tests/models/configs"
+
+V4_FLASH = {
+    "vocab_size": 129280,
+    "num_hidden_layers": 43,
+    "compress_ratios": [0, 0] + [4, 128] * 20 + [4],
+    "num_hash_layers": 3,
+    "n_routed_experts": 256,
+}
+QWEN3_30B = {"vocab_size": 151936, "num_hidden_layers": 48}
+
+# For rehearsing on the CPU.
+V4_SMALL = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128],
+    "num_hash_layers": 1,
+    "num_attention_heads": 8,
+    "q_lora_rank": 128,
+    "o_lora_rank": 128,
+    "index_n_heads": 8,
+    "index_topk": 16,
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 256,
+}
+QWEN3_SMALL = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_experts": 8,
+    "moe_intermediate_size": 64,
+}
+
+
+def write_model(folder: Path, family: str, changes: dict[str, Any]) -> Path:
+    """The tests' config of this family, which has the real widths, with these changes."""
+    config = json.loads((CONFIGS / f"{family}.json").read_text()) | changes
+    source = folder.with_suffix(".json")
+    source.write_text(json.dumps(config))
+    shoal("synth", source, folder, "--no-weights")
+    return folder

@@ -16,6 +16,7 @@ typedef struct rank {
     device *dev;
     placement place;
     comm *team;
+    comm *rail; // the ranks at this one's place in every team, if the teams share experts
     device_arena buffers;
     imposed_picks *imposed;
     memory_budget budget;

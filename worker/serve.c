@@ -1,7 +1,9 @@
 // The step loop. A leader schedules, hands each plan to its team and runs it; the others obey.
 #include "rank.h"
 
+#include "common/clock.h"
 #include "worker/comm/patience.h"
+#include "worker/engine/lockstep.h"
 
 #include <stdlib.h>
 
@@ -11,6 +13,7 @@
 typedef struct leader {
     rank *self;
     scheduler *queue;
+    lockstep *teams;
     command_list commands;
     event_list events;
     uint64_t audited_steps;
@@ -89,50 +92,86 @@ static bool take_commands(leader *lead, double seconds) {
     return true;
 }
 
+// Until a command comes, or another team's leader has a step.
 static shoal_status rest(leader *lead) {
-    if (take_commands(lead, MIN(IDLE_SECONDS, lead->self->options.step_timeout / 4)))
-        return SHOAL_OK;
+    double seconds = MIN(IDLE_SECONDS, lead->self->options.step_timeout / 4);
+    double end = clock_seconds() + seconds, nap = MIN(seconds, lockstep_nap(lead->teams));
+    shoal_status reason;
+    do {
+        if (take_commands(lead, nap) || link_has_ended(lead->self->link, &reason))
+            return SHOAL_OK;
+    } while (!lockstep_is_wanted(lead->teams) && clock_seconds() < end);
+    // Another leader may end each rest just before this one would, and a step must not wait for the
+    // audit of a large cache.
     uint64_t steps = scheduler_measure(lead->queue).steps;
-    if (steps != lead->audited_steps)
-        TRY(scheduler_audit(lead->queue));
+    if (steps == lead->audited_steps || clock_seconds() < end - seconds / 2)
+        return SHOAL_OK;
     lead->audited_steps = steps;
-    return SHOAL_OK;
+    return scheduler_audit(lead->queue);
 }
 
 static shoal_status complete(leader *lead, const step_outcome *outcome) {
     TRY(recorder_write(lead->self->records, outcome));
+    if (!outcome->plan.header->sequences) // it only served other teams
+        return SHOAL_OK;
     scheduler_complete(lead->queue, outcome->results, &lead->events);
     report(lead);
     return SHOAL_OK;
 }
 
-// Launches a step if there is one, and waits only when there is nothing else to do. A CPU has
-// finished by the time that the launch returns, so there its tokens leave at once.
-static shoal_status advance(leader *lead) {
-    rank *self = lead->self;
-    take_commands(lead, 0);
-    plan_header *plan = runner_next_plan(self->steps);
-    bool launches = scheduler_plan(lead->queue, plan);
-    if (launches) {
-        TRY(issue(self, plan));
-    } else if (!runner_in_flight(self->steps)) {
-        TRY(announce(self, PLAN_IDLE));
-        return rest(lead);
-    }
+static shoal_status complete_oldest(leader *lead) {
     step_outcome outcome;
-    bool done = true;
-    if (launches)
-        TRY(runner_poll(self->steps, &done, &outcome));
-    else
-        TRY(wait_for_step(self, &outcome));
+    TRY(wait_for_step(lead->self, &outcome));
+    return complete(lead, &outcome);
+}
+
+// A CPU has finished by the time that the launch returns, so there its tokens leave at once.
+static shoal_status launch(leader *lead, plan_header *plan) {
+    rank *self = lead->self;
+    // Exact sizes make the launch last as long as the step, which earlier tokens should not await.
+    if (self->rail && plan->kind == PLAN_EAGER && runner_in_flight(self->steps))
+        TRY(complete_oldest(lead));
+    TRY(issue(self, plan));
+    step_outcome outcome;
+    bool done;
+    TRY(runner_poll(self->steps, &done, &outcome));
     return done ? complete(lead, &outcome) : SHOAL_OK;
 }
 
+// Launches a step if there is one, and waits only when there is nothing else to do.
+static shoal_status advance(leader *lead, bool *stops) {
+    rank *self = lead->self;
+    take_commands(lead, 0);
+    int in_flight = runner_in_flight(self->steps);
+    if (in_flight == STEPS_IN_FLIGHT)
+        return complete_oldest(lead);
+
+    plan_header *plan = runner_next_plan(self->steps);
+    shoal_status reason;
+    if (link_has_ended(self->link, &reason))
+        *plan = (plan_header){.kind = PLAN_STOP};
+    else if (!scheduler_plan(lead->queue, plan))
+        *plan = (plan_header){.kind = PLAN_IDLE};
+    bool may_rest;
+    TRY(lockstep_agree(lead->teams, plan, in_flight > 0, &may_rest));
+
+    *stops = plan->kind == PLAN_STOP;
+    if (plan->kind == PLAN_EAGER || plan->kind == PLAN_GRAPH)
+        return launch(lead, plan);
+    if (may_rest) {
+        TRY(announce(self, PLAN_IDLE));
+        return rest(lead);
+    }
+    return in_flight && !*stops ? complete_oldest(lead) : SHOAL_OK;
+}
+
 static shoal_status lead_team(rank *self) {
-    leader lead = {.self = self, .queue = scheduler_open(&self->limits)};
-    shoal_status status = SHOAL_OK, reason;
-    while (status == SHOAL_OK && !link_has_ended(self->link, &reason))
-        status = advance(&lead);
+    leader lead = {
+        .self = self, .queue = scheduler_open(&self->limits), .teams = lockstep_open(self->rail)};
+    shoal_status status = SHOAL_OK;
+    for (bool stops = false; status == SHOAL_OK && !stops;)
+        status = advance(&lead, &stops);
+    lockstep_close(lead.teams);
     scheduler_close(lead.queue);
     free(lead.commands.items);
     free(lead.events.items);

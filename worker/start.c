@@ -41,6 +41,16 @@ static shoal_status open_model(rank *self) {
     return SHOAL_OK;
 }
 
+static transport_kind transport_or(const rank *self, transport_kind on_cpu) {
+    if (self->options.transport != TRANSPORT_AUTO)
+        return (transport_kind)self->options.transport;
+    return self->dev->kind == DEVICE_CUDA ? TRANSPORT_NCCL : on_cpu;
+}
+
+static bool has_peers(const rank *self) {
+    return self->layout.tp * self->network->shard.teams > 1;
+}
+
 static shoal_status declare_shard(rank *self) {
     const settings *options = &self->options;
     TRY(placement_open_device(options, &self->job, &self->place, &self->dev));
@@ -50,10 +60,16 @@ static shoal_status declare_shard(rank *self) {
     self->limits = sizing_of_steps(options, self->dev->kind);
     model_shard shard = {.rank = self->job.rank % self->layout.tp,
                          .ranks = options->one_of ? (int)options->one_of : self->layout.tp,
+                         .team = self->job.rank / self->layout.tp,
+                         .teams = self->layout.dp,
+                         .whole_experts = options->whole_experts,
                          .exact = options->precision != 0,
                          .max_rows = self->limits.max_rows,
                          .max_outputs = limits_outputs(&self->limits)};
     TRY(model_declare(self->network, shard, self->weights, &self->buffers));
+    // Every other transport is driven by the host.
+    if (has_peers(self) && transport_or(self, TRANSPORT_MPI) != TRANSPORT_NCCL)
+        self->limits.graphs = false;
     TRY(weights_check(self->weights));
     return sizing_of_cache(options, self->dev->kind, self->network, &self->limits);
 }
@@ -88,8 +104,17 @@ static shoal_status connect_team(rank *self) {
     gather_identities(self);
     int tp = self->layout.tp;
     return comm_open(&self->job, (rank_set){self->job.rank / tp * tp, 1, tp},
-                     self->dev->kind == DEVICE_CUDA ? TRANSPORT_NCCL : TRANSPORT_MPI, self->dev,
-                     self->options.step_timeout, &self->team);
+                     transport_or(self, TRANSPORT_MPI), self->dev, self->options.step_timeout,
+                     &self->team);
+}
+
+static shoal_status connect_rail(rank *self) {
+    const model_shard *shard = &self->network->shard;
+    if (shard->teams == 1)
+        return SHOAL_OK;
+    return comm_open(&self->job, (rank_set){shard->rank, shard->ranks, shard->teams},
+                     transport_or(self, TRANSPORT_UCX), self->dev, self->options.step_timeout,
+                     &self->rail);
 }
 
 static shoal_status fit_memory(const rank *self, engine_limits *limits) {
@@ -98,7 +123,8 @@ static shoal_status fit_memory(const rank *self, engine_limits *limits) {
 
 // Scratch is not known until the weights are in place; all the rest is, and can refuse the start.
 static shoal_status check_memory(rank *self) {
-    self->steps = runner_open(self->network, self->dev, self->team, &self->limits, &self->buffers);
+    self->steps = runner_open(self->network, self->dev, self->team, self->rail, &self->limits,
+                              &self->buffers);
     self->budget = (memory_budget){
         .available = placement_memory(&self->options, &self->place, self->dev),
         .weights = weights_bytes(self->weights),
@@ -128,6 +154,12 @@ static shoal_status register_team(rank *self) {
     if (self->job.rank == 0)
         log_info("%s; tp %d, dp %d, %s precision, on %s", self->description, self->layout.tp,
                  self->layout.dp, precision_name(self), self->dev->name);
+    if (self->job.rank == 0 && self->layout.tp > 1)
+        log_info("a team's ranks add up over %s",
+                 transport_name(transport_or(self, TRANSPORT_MPI)));
+    if (self->job.rank == 0 && self->rail)
+        log_info("rows go to other teams' experts over %s",
+                 transport_name(transport_or(self, TRANSPORT_UCX)));
     if (!rank_leads(self))
         return SHOAL_OK;
     team_identity team = {
@@ -236,14 +268,14 @@ static shoal_status link_status(const rank *self) {
 
 shoal_status rank_start(rank *self) {
     static shoal_status (*const stages[])(rank *) = {
-        open_model,    declare_shard, compare_ranks,  connect_team, check_memory,
-        register_team, load,          allocate_cache, warm_up,
+        open_model,   declare_shard, compare_ranks, connect_team,   connect_rail,
+        check_memory, register_team, load,          allocate_cache, warm_up,
     };
     double began = clock_seconds();
     for (size_t i = 0; i < COUNT_OF(stages); i++) {
         shoal_status status = stages[i](self);
         // Others may be inside a collective that this rank has left, and would not come to agree.
-        bool strands_others = stages[i] == warm_up && self->layout.tp > 1;
+        bool strands_others = stages[i] == warm_up && has_peers(self);
         if (status != SHOAL_OK && strands_others)
             world_abort();
         TRY(world_agree(&self->job, status != SHOAL_OK ? status : link_status(self)));
@@ -261,6 +293,7 @@ void rank_close(rank *self) {
     recorder_close(self->records);
     profiler_close(self->profile);
     runner_close(self->steps);
+    comm_close(self->rail);
     comm_close(self->team);
     imposed_picks_release(self->imposed, self->network, self->dev);
     arena_release(&self->buffers, self->dev);

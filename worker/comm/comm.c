@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#define LISTENER_PATIENCE 1.5
+
 enum {
     TRIAL_BYTES = 1 << 16
 };
@@ -103,7 +105,7 @@ void comm_all_gather(comm *self, float *values, size_t count) {
 
 void comm_begin_exchange(comm *self, const parcel *outgoing, parcel *incoming, parcel_sizes sizes) {
     if (!is_working(self)) {
-        if (self && self->tensors && self->tensors->expect)
+        if (self->tensors && self->tensors->expect)
             self->tensors->expect(self->tensors, outgoing, incoming);
         return;
     }
@@ -116,11 +118,17 @@ void comm_begin_exchange(comm *self, const parcel *outgoing, parcel *incoming, p
 }
 
 bool comm_finish_exchange(comm *self) {
-    if (!is_working(self))
-        return false;
-    journal_begin_collective(self->dev, "exchange_wait", 0);
-    keep_failure(self, self->tensors->finish_exchange(self->tensors));
-    journal_end(self->dev);
+    if (is_working(self)) {
+        journal_begin_collective(self->dev, "exchange_wait", 0);
+        keep_failure(self, self->tensors->finish_exchange(self->tensors));
+        journal_end(self->dev);
+    }
+    return self->failure == SHOAL_OK;
+}
+
+bool comm_wait_for_device(comm *self) {
+    if (self->failure == SHOAL_OK)
+        keep_failure(self, device_finish(self->dev, self->ranks.timeout));
     return self->failure == SHOAL_OK;
 }
 
@@ -140,8 +148,11 @@ shoal_status comm_announce(comm *self, const void *message, size_t bytes) {
     return peers_broadcast(&self->ranks, (void *)message, bytes, "the handing out of a step");
 }
 
+// A leader that is itself waiting for a rank is left time to name it first.
 shoal_status comm_listen(comm *self, void *message, size_t capacity) {
-    return peers_broadcast(&self->ranks, message, capacity, "the handing out of a step");
+    peers patient = self->ranks;
+    patient.timeout *= LISTENER_PATIENCE;
+    return peers_broadcast(&patient, message, capacity, "the handing out of a step");
 }
 
 shoal_status comm_collect(comm *self, byte_array *bytes) {

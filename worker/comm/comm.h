@@ -31,8 +31,11 @@ typedef enum parcel_sizes {
 // and their data stay until the finish; work given to the device in between runs beside the
 // transfer.
 void comm_begin_exchange(comm *self, const parcel *outgoing, parcel *incoming, parcel_sizes sizes);
-// False after any failure, and while the device is measuring: nothing has then arrived.
+// False after any failure: nothing has then arrived.
 bool comm_finish_exchange(comm *self);
+
+// For sizes that the device has worked out: waits for its work so far. False after any failure.
+bool comm_wait_for_device(comm *self);
 
 // The rest is for the engine.
 

@@ -6,7 +6,6 @@
 #include <sched.h>
 
 #define UNYIELDING_SECONDS 10e-6
-#define LONGEST_SLEEP_SECONDS 0.002
 
 patience patience_for(double seconds, double spin_seconds) {
     return (patience){clock_seconds(), seconds, spin_seconds};
@@ -17,7 +16,7 @@ bool patience_pause(const patience *wait) {
     if (waited > wait->limit)
         return false;
     if (waited > wait->spin)
-        clock_sleep(MIN(waited / 16, LONGEST_SLEEP_SECONDS));
+        clock_sleep(MIN(waited / 16, LONGEST_SLEEP));
     else if (waited > UNYIELDING_SECONDS)
         sched_yield(); // the rank that is awaited may need this core
     return true;

@@ -9,6 +9,7 @@
 
 #define BRIEF_SPIN 0.002 // seconds, for what may be a long time coming
 #define STEP_SPIN 0.02   // for what a step is waiting on
+#define LONGEST_SLEEP 0.002
 
 typedef struct patience {
     double start, limit, spin;

@@ -51,6 +51,24 @@ void plan_pad(const step_plan *plan, int rows, int outputs) {
     }
 }
 
+void plan_widen(plan_header *header, int rows, int outputs) {
+    const plan_header narrow = *header;
+    header->rows = rows;
+    header->outputs = outputs;
+    step_plan from = plan_at(header, &narrow), to = plan_at(header, header);
+    struct {
+        void *to;
+        const void *from;
+        size_t bytes;
+    } moves[] = {
+#define MOVE(array, count) {to.array, from.array, (size_t)narrow.count * sizeof *to.array},
+        PLAN_ARRAYS(MOVE)};
+    // Arrays only move up, so the last goes first.
+    for (size_t i = COUNT_OF(moves); i-- > 0;)
+        memmove(moves[i].to, moves[i].from, moves[i].bytes);
+    plan_pad(&to, narrow.rows, narrow.outputs);
+}
+
 void plan_pack(const step_plan *plan, void *base) {
     step_plan packed = plan_at(base, plan->header);
     *packed.header = *plan->header;

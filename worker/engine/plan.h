@@ -46,5 +46,8 @@ step_plan plan_at(void *base, const plan_header *counts);
 // Fills a plan with padding, from row `rows` and output `outputs` up to its header's counts.
 void plan_pad(const step_plan *plan, int rows, int outputs);
 
+// Pads a packed plan with no taps, in place, to at least as many rows and outputs as it has.
+void plan_widen(plan_header *header, int rows, int outputs);
+
 // Copies a plan whose arrays lie anywhere to `base`.
 void plan_pack(const step_plan *plan, void *base);

@@ -14,7 +14,8 @@ typedef struct staging {
 struct runner {
     model *network;
     device *dev;
-    comm *team;
+    comm *team, *rail;
+    dispatcher *dispatch; // with a rail
     const imposed_picks *imposed;
     engine_limits limits;
     state_store store;
@@ -45,10 +46,17 @@ static size_t page_table_bytes(const engine_limits *limits) {
     return (size_t)limits->slots * limits_page_stride(limits) * sizeof(int32_t);
 }
 
-runner *runner_open(model *network, device *dev, comm *team, const engine_limits *most,
+runner *runner_open(model *network, device *dev, comm *team, comm *rail, const engine_limits *most,
                     device_arena *buffers) {
     runner *self = NEW(runner, 1);
-    *self = (runner){.network = network, .dev = dev, .team = team, .limits = *most};
+    *self = (runner){.network = network, .dev = dev, .team = team, .rail = rail, .limits = *most};
+    const model_shard *shard = &network->shard;
+    if (rail)
+        self->dispatch = dispatcher_open(rail, dev,
+                                         (dispatch_shape){network->routed_rows, shard->team,
+                                                          shard->teams, shard->rank, shard->ranks,
+                                                          network->layer_count, most->max_rows},
+                                         buffers);
     size_t rows = (size_t)most->max_rows;
     int outputs = limits_outputs(most);
     arena_add(buffers, &self->plan, upload_bytes(self));
@@ -73,8 +81,14 @@ void runner_close(runner *self) {
         device_release_host(self->dev, self->stages[i].logits);
     }
     store_close(&self->store, self->dev);
+    dispatcher_close(self->dispatch);
     free(self->graphs);
     free(self);
+}
+
+static shoal_status check_links(const runner *self) {
+    TRY(comm_check(self->team));
+    return comm_check(self->rail);
 }
 
 // From the plan on the device to sampled tokens: all that a graph holds.
@@ -96,6 +110,7 @@ static void compute(runner *self, const plan_header *shape) {
     forward_args step = {
         .dev = self->dev,
         .team = self->team,
+        .dispatch = self->dispatch,
         .batch = {.count = shape->rows,
                   .max_run = shape->max_run,
                   .max_length = shape->max_length,
@@ -111,6 +126,8 @@ static void compute(runner *self, const plan_header *shape) {
         .imposed = self->imposed,
         .taps = shape->taps ? plan.taps : NULL,
     };
+    if (self->dispatch)
+        dispatcher_begin_step(self->dispatch, shape->kind == PLAN_GRAPH);
     network->methods->forward(network, &step);
     comm_all_gather(self->team, self->logits, share);
     op_sample(self->dev, &(sample_args){
@@ -168,6 +185,8 @@ shoal_status runner_prepare(runner *self, const engine_limits *limits, bool pois
     device *dev = self->dev;
     self->limits = *limits;
     TRY(device_reserve_scratch(dev));
+    if (self->dispatch)
+        TRY(dispatcher_prepare(self->dispatch));
     TRY(store_open(&self->store, &self->network->state, dev, limits->cache.pages,
                    limits->slots + limits->tap_slots, limits->cache.snapshots));
     for (int i = 0; i < STEPS_IN_FLIGHT; i++)
@@ -188,15 +207,16 @@ static shoal_status run_padding(runner *self, plan_header shape, double timeout)
     TRY(runner_launch(self));
     TRY(device_finish(self->dev, timeout));
     self->finished++;
-    return comm_check(self->team);
+    return check_links(self);
 }
 
 static shoal_status capture(runner *self, int bucket) {
     plan_header shape = largest_shape(&self->limits, bucket, 1);
+    shape.kind = PLAN_GRAPH;
     TRY(device_capture_begin(self->dev));
     compute(self, &shape);
     shoal_status status = device_capture_end(self->dev, &self->graphs[bucket]);
-    TRY(comm_check(self->team));
+    TRY(check_links(self));
     return status;
 }
 
@@ -265,13 +285,13 @@ shoal_status runner_launch(runner *self) {
     device_mark(self->dev, index);
     if (self->dev->failure != SHOAL_OK)
         return FAIL(self->dev->failure, "%s", self->dev->failure_message);
-    return comm_check(self->team);
+    return check_links(self);
 }
 
 shoal_status runner_poll(runner *self, bool *done, step_outcome *outcome) {
     int index = (int)(self->finished % STEPS_IN_FLIGHT);
     TRY(device_poll(self->dev, index, done));
-    TRY(comm_check(self->team));
+    TRY(check_links(self));
     if (!*done)
         return SHOAL_OK;
     const staging *stage = &self->stages[index];

@@ -16,7 +16,8 @@ typedef struct step_outcome {
 } step_outcome;
 
 // Lists its buffers, for limits that runner_prepare may lower. The model has been declared.
-runner *runner_open(model *network, device *dev, comm *team, const engine_limits *most,
+// `rail` is NULL unless its teams share experts.
+runner *runner_open(model *network, device *dev, comm *team, comm *rail, const engine_limits *most,
                     device_arena *buffers);
 // After the device has finished. Takes NULL.
 void runner_close(runner *self);
@@ -28,7 +29,7 @@ shoal_status runner_measure(runner *self, const imposed_picks *imposed);
 // Allocates the scratch and the model's state; `poison` fills both with NaN.
 shoal_status runner_prepare(runner *self, const engine_limits *limits, bool poison);
 
-// On a GPU, loads the kernels and captures the graphs. Every rank of the team takes part.
+// On a GPU, loads the kernels and captures the graphs. Every rank of the job takes part.
 shoal_status runner_warm_up(runner *self, double timeout);
 
 int runner_in_flight(const runner *self);

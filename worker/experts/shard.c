@@ -2,11 +2,17 @@
 
 #include <stdlib.h>
 
-void expert_shard_declare(expert_shard *shard, int expert_count, int rank, int ranks,
-                          device_arena *buffers) {
-    shard->expert_count = expert_count;
-    shard->first = expert_count * rank / ranks;
-    shard->count = expert_count * (rank + 1) / ranks - shard->first;
+void expert_shard_declare(expert_shard *shard, int expert_count, int hidden, expert_split split,
+                          int rank, int ranks, device_arena *buffers) {
+    *shard =
+        (expert_shard){.expert_count = expert_count, .count = expert_count, .hidden_count = hidden};
+    if (split == SPLIT_BY_HIDDEN) {
+        shard->hidden_count = hidden / ranks;
+        shard->first_hidden = rank * shard->hidden_count;
+    } else {
+        shard->first = first_expert_of(rank, ranks, expert_count);
+        shard->count = first_expert_of(rank + 1, ranks, expert_count) - shard->first;
+    }
     shard->experts = NEW(expert, expert_count);
     arena_add(buffers, &shard->table, expert_count * sizeof(expert));
 }
@@ -19,19 +25,18 @@ void expert_shard_release(expert_shard *shard) {
     free(shard->experts);
 }
 
-void experts_begin(const expert_shard *shard, device *dev, experts_args args) {
+void experts_run(const expert_shard *shard, device *dev, dispatcher *dispatch, experts_args args) {
+    args.expert_count = shard->expert_count;
     if (shard->count) {
         const matrix *gate = &shard->experts[shard->first].gate;
         args.table = shard->table;
-        args.expert_count = shard->expert_count;
         args.routed_format = gate->format;
         args.routed_hidden = gate->rows;
     } else {
         args.pick_count = 0;
     }
-    op_experts(dev, &args);
-}
-
-void experts_finish(comm *team, tensor output, int rows) {
-    comm_all_reduce(team, output.data, (size_t)rows * output.width);
+    if (dispatch && shard->expert_count)
+        dispatcher_run(dispatch, &args);
+    else
+        op_experts(dev, &args);
 }

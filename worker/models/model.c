@@ -54,6 +54,16 @@ shoal_status model_declare(model *self, model_shard shard, weight_plan *weights,
             SHOAL_INVALID_ARGUMENT,
             "a team of %d ranks is impossible: the model's attention splits at most %d ways",
             shard.ranks, self->max_team);
+    if (!self->expert_count || !shard.teams) {
+        shard.team = 0;
+        shard.teams = 1;
+    }
+    if (shard.teams > MAX_PARTIES)
+        return FAIL(
+            SHOAL_INVALID_ARGUMENT,
+            "impossible layout: at most %d teams (--dp) can share experts, and there are %d; "
+            "raise --tp, or use --groups",
+            MAX_PARTIES, shard.teams);
     self->shard = shard;
     self->vocab_shard = ROUND_UP(CEIL_DIV(self->vocab_size, shard.ranks), 16);
     return self->methods->declare(self, weights, buffers);

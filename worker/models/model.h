@@ -4,7 +4,7 @@
 
 #include "kernels/operations.h"
 #include "worker/cache/state.h"
-#include "worker/comm/comm.h"
+#include "worker/experts/dispatch.h"
 #include "worker/weights/plan.h"
 
 #include <jansson.h>
@@ -13,10 +13,12 @@ typedef struct model model;
 
 // This rank's part of the model.
 typedef struct model_shard {
-    int rank, ranks; // in its team; ranks is at most the model's max_team
-    bool exact;      // float32, with nothing quantised but the weights
-    int max_rows;    // in a step
-    int max_outputs; // rows of a step that need logits
+    int rank, ranks;    // in its team; ranks is at most the model's max_team
+    int team, teams;    // that share the routed experts; model_declare makes it 1 if there are none
+    bool whole_experts; // even where a team alone could cut them
+    bool exact;         // float32, with nothing quantised but the weights
+    int max_rows;       // in a step
+    int max_outputs;    // rows of a step that need logits
 } model_shard;
 
 // Picks by position, from a reference, in place of the model's own. Rounding flips close picks,
@@ -30,6 +32,7 @@ typedef struct imposed_picks {
 typedef struct forward_args {
     device *dev;
     comm *team;
+    dispatcher *dispatch; // NULL if the team holds all the experts
     batch batch;
     int output_count;             // may be 0
     const int32_t *output_rows;   // on the device; -1 is padding. NULL means every row, in order
@@ -61,6 +64,7 @@ struct model {
     // From model_declare:
     model_shard shard;
     int vocab_shard; // rank r has the tokens from r * vocab_shard; the last ranks may have fewer
+    record_format routed_rows; // as they travel to other teams' experts
     state_layout state;
 };
 

@@ -52,6 +52,16 @@ void declare_expert(weight_plan *weights, expert *target, const expert_spec *spe
                    spec->down);
 }
 
+void deal_experts(expert_shard *routed, const model *owner, int hidden, int unit,
+                  device_arena *buffers) {
+    const model_shard *shard = &owner->shard;
+    bool cut =
+        shard->teams == 1 && !shard->whole_experts && unit && hidden % (unit * shard->ranks) == 0;
+    expert_shard_declare(
+        routed, owner->expert_count, hidden, cut ? SPLIT_BY_HIDDEN : SPLIT_BY_EXPERT,
+        shard->team * shard->ranks + shard->rank, shard->teams * shard->ranks, buffers);
+}
+
 void declare_routed_experts(weight_plan *weights, expert_shard *routed, const expert_spec *spec,
                             const char *prefix) {
     for (int id = 0; id < routed->expert_count; id++) {
@@ -59,7 +69,8 @@ void declare_routed_experts(weight_plan *weights, expert_shard *routed, const ex
         snprintf(name, sizeof name, "%s.%d", prefix, id);
         bool here = id >= routed->first && id < routed->first + routed->count;
         declare_expert(weights, &routed->experts[id], spec,
-                       (slice){SLICE_ROWS, 0, here ? spec->hidden : 0}, name);
+                       (slice){SLICE_ROWS, routed->first_hidden, here ? routed->hidden_count : 0},
+                       name);
     }
 }
 

@@ -30,6 +30,10 @@ typedef struct expert_spec {
 
 void declare_expert(weight_plan *weights, expert *target, const expert_spec *spec, slice share,
                     const char *prefix);
+// Several teams are dealt whole experts. A team alone cuts each along its hidden width, if that
+// gives every rank the same multiple of `unit`; 0 keeps them whole.
+void deal_experts(expert_shard *routed, const model *owner, int hidden, int unit,
+                  device_arena *buffers);
 // PREFIX.ID for every id; those of other ranks are only checked.
 void declare_routed_experts(weight_plan *weights, expert_shard *routed, const expert_spec *spec,
                             const char *prefix);

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 static const char USAGE[] =
-    "usage: shoal check MODEL [--ranks N] [--tp N]\n"
+    "usage: shoal check MODEL [--ranks N] [--tp N] [--dp N]\n"
     "Checks a checkpoint against its config from the files' headers, without reading a weight,\n"
     "and shows how much of it each rank would hold.";
 
@@ -67,15 +67,18 @@ static shoal_status choose_layout(const settings *options, const json_t *config,
     group_layout asked = {(int)options->tp, (int)options->dp};
     int ranks = options->ranks ? (int)options->ranks : MAX(asked.tp, 1) * MAX(asked.dp, 1);
     shoal_status status = layout_choose(ranks, asked, opened->max_team, layout);
+    if (!opened->expert_count) // teams then hold the same
+        layout->dp = 1;
     model_close(opened);
     return status;
 }
 
-static shoal_status map_rank(const checkpoint *source, const json_t *config, int rank, int team,
+static shoal_status map_rank(const checkpoint *source, const json_t *config, model_shard shard,
                              coverage *claims) {
+    int rank = shard.team * shard.ranks + shard.rank;
     weight_plan *plan = weights_over(source);
     model *declared;
-    shoal_status status = declare_rank(config, rank, team, plan, &declared);
+    shoal_status status = declare_rank(config, shard, plan, &declared);
     if (status == SHOAL_OK) {
         if (rank == 0)
             describe_checkpoint(plan, declared);
@@ -88,13 +91,20 @@ static shoal_status map_rank(const checkpoint *source, const json_t *config, int
     return status;
 }
 
-static shoal_status map_team(const char *folder, const json_t *config, int team) {
+static shoal_status map_ranks(const char *folder, const json_t *config, group_layout layout,
+                              bool whole_experts) {
     checkpoint *source;
     TRY(checkpoint_open(folder, &source));
     coverage claims = {0};
     shoal_status status = SHOAL_OK;
-    for (int rank = 0; rank < team && status == SHOAL_OK; rank++)
-        status = map_rank(source, config, rank, team, &claims);
+    for (int rank = 0; rank < layout.tp * layout.dp && status == SHOAL_OK; rank++) {
+        model_shard shard = {.rank = rank % layout.tp,
+                             .ranks = layout.tp,
+                             .team = rank / layout.tp,
+                             .teams = layout.dp,
+                             .whole_experts = whole_experts};
+        status = map_rank(source, config, shard, &claims);
+    }
     if (status == SHOAL_OK)
         status = coverage_check(&claims);
     free(claims.items);
@@ -111,14 +121,18 @@ static shoal_status check(const settings *options) {
     TRY(json_file_read(folder, "config.json", &config));
     shoal_status status = choose_layout(options, config, &layout);
     if (status == SHOAL_OK)
-        status = map_team(folder, config, layout.tp);
+        status = map_ranks(folder, config, layout, options->whole_experts);
     json_decref(config);
     TRY(status);
     char *tokenizer = memory_format("%s/tokenizer.json", folder);
     if (access(tokenizer, R_OK) != 0)
         printf("warning     there is no tokenizer.json: requests can only be token ids\n");
     free(tokenizer);
-    printf("ok          a team of %d maps every byte of every served tensor\n", layout.tp);
+    if (layout.dp > 1)
+        printf("ok          %d teams of %d map every byte of every served tensor\n", layout.dp,
+               layout.tp);
+    else
+        printf("ok          a team of %d maps every byte of every served tensor\n", layout.tp);
     return SHOAL_OK;
 }
 

@@ -130,7 +130,7 @@ static shoal_status synthesise(const settings *options) {
     model *declared = NULL;
     shoal_status status = apply_changes(config, options->set ? options->set : "");
     if (status == SHOAL_OK)
-        status = declare_rank(config, 0, 1, plan, &declared);
+        status = declare_rank(config, (model_shard){.ranks = 1}, plan, &declared);
     if (status == SHOAL_OK)
         status = write_folder(options, config, plan, declared);
     model_close(declared);

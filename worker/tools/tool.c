@@ -4,11 +4,11 @@
 
 #include <stdlib.h>
 
-shoal_status declare_rank(const json_t *config, int rank, int ranks, weight_plan *plan,
+shoal_status declare_rank(const json_t *config, model_shard shard, weight_plan *plan,
                           model **declared) {
     model *opened;
     TRY(model_open(config, &opened));
-    model_shard shard = {.rank = rank, .ranks = ranks, .max_rows = 1, .max_outputs = 1};
+    shard.max_rows = shard.max_outputs = 1;
     device_arena buffers = {0};
     shoal_status status = model_declare(opened, shard, plan, &buffers);
     arena_release(&buffers, NULL);

@@ -4,9 +4,9 @@
 #include "common/settings.h"
 #include "worker/models/model.h"
 
-// Opens the model, has it declare rank `rank` of `ranks` in `plan`, and checks the plan. The plan
+// Opens the model, has it declare the shard's weights in `plan`, and checks the plan. The plan
 // points into *declared, which the caller closes.
-shoal_status declare_rank(const json_t *config, int rank, int ranks, weight_plan *plan,
+shoal_status declare_rank(const json_t *config, model_shard shard, weight_plan *plan,
                           model **declared);
 
 // Parses the subcommand's settings, and answers --help or calls `run`. Gives the exit status.

@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-// Shares of a dense network's hidden width stay whole units of the tuned products.
+// Shares of a network's hidden width stay whole units of the tuned products.
 enum {
     HIDDEN_UNIT = 64
 };
@@ -68,8 +68,8 @@ static void declare_ffn(decoder *self, weight_plan *weights, device_arena *buffe
     }
 
     spec.hidden = self->expert_hidden;
-    expert_shard_declare(&layer->routed, base->expert_count, base->shard.rank, base->shard.ranks,
-                         buffers);
+    deal_experts(&layer->routed, base, spec.hidden, self->stacked_experts ? 0 : HIDDEN_UNIT,
+                 buffers);
     tensor_spec router = projection_spec(base->expert_count, self->width, (slice){0});
     if (self->stacked_experts) {
         snprintf(prefix, sizeof prefix, "%s.block_sparse_moe", name);
@@ -109,6 +109,8 @@ static void declare_buffers(decoder *self, device_arena *arena) {
 shoal_status decoder_declare(model *base, weight_plan *weights, device_arena *buffers) {
     decoder *self = (decoder *)base;
     base->state.page_tokens = DECODER_PAGE_TOKENS;
+    base->routed_rows =
+        (record_format){self->width, activation_type(&base->shard), false, base->expert_picks};
     vocabulary_declare(&self->words, base, self->width, "model.embed_tokens",
                        self->tied ? NULL : "lm_head", weights, buffers);
     if (self->tied)

@@ -1,7 +1,7 @@
 // The ordinary decoder: grouped-query attention and a gated network, dense or routed, each behind
 // an rms norm. Llama, Qwen3, Qwen3-MoE and Granite MoE differ in a few options and names.
 //
-// A rank has whole KV heads with their query heads, whole experts, and a share of a dense network.
+// A rank has whole KV heads with their query heads, and a share of the experts or the network.
 #pragma once
 
 #include "worker/experts/shard.h"

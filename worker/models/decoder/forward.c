@@ -82,18 +82,18 @@ static void feed_forward(const decoder *self, const forward_args *step, int inde
         impose_experts(&route, step, index);
         op_route(step->dev, &route);
     }
-    experts_begin(&layer->routed, step->dev,
-                  (experts_args){
-                      .count = step->batch.count,
-                      .input = buffers->normed,
-                      .limit = INFINITY,
-                      .pick_count = self->base.expert_picks,
-                      .picks = picks,
-                      .weights = buffers->pick_weights,
-                      .shared = layer->dense,
-                      .output = buffers->branch,
-                  });
-    experts_finish(step->team, buffers->branch, step->batch.count);
+    experts_run(&layer->routed, step->dev, step->dispatch,
+                (experts_args){
+                    .count = step->batch.count,
+                    .input = buffers->normed,
+                    .limit = INFINITY,
+                    .pick_count = self->base.expert_picks,
+                    .picks = picks,
+                    .weights = buffers->pick_weights,
+                    .shared = layer->dense,
+                    .output = buffers->branch,
+                });
+    comm_all_reduce(step->team, buffers->branch.data, (size_t)step->batch.count * self->width);
 }
 
 void decoder_forward(model *base, const forward_args *step) {

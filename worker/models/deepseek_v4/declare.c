@@ -134,8 +134,7 @@ static void declare_experts(deepseek_v4 *self, weight_plan *weights, device_aren
                    shard_slice(&base->shard, SLICE_ROWS, spec.hidden, FP8_TILE), name);
 
     spec.format = MATRIX_MXFP4;
-    expert_shard_declare(&layer->routed, base->expert_count, base->shard.rank, base->shard.ranks,
-                         buffers);
+    deal_experts(&layer->routed, base, spec.hidden, A8_GROUP, buffers);
     snprintf(name, sizeof name, "layers.%d.ffn.experts", index);
     declare_routed_experts(weights, &layer->routed, &spec, name);
 }
@@ -175,6 +174,8 @@ shoal_status deepseek_v4_declare(model *base, weight_plan *weights, device_arena
     deepseek_v4 *self = (deepseek_v4 *)base;
     self->local_groups = shard_slice(&base->shard, SLICE_ROWS, self->groups, 1).count;
     base->state.page_tokens = SPARSE_PAGE_TOKENS;
+    base->routed_rows = (record_format){self->width, activation_type(&base->shard),
+                                        !base->shard.exact, base->expert_picks};
     vocabulary_declare(&self->words, base, self->width, "embed", "head", weights, buffers);
     for (int i = 0; i < base->layer_count; i++) {
         declare_branch_mix(self, weights, &self->layers[i].attention_mix, i, "attn");

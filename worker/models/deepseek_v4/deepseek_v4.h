@@ -1,7 +1,7 @@
 // DeepSeek-V4: four residual streams, windowed and compressed attention, and routed experts.
 //
-// A rank has whole output groups of the attention heads, whole routed experts, and a share of the
-// shared expert. Everything else, the cache included, is the same on every rank.
+// A rank has whole output groups of the attention heads, and a share of the routed experts and of
+// the shared one. Everything else, the cache included, is the same on every rank of a team.
 #pragma once
 
 #include "worker/experts/shard.h"

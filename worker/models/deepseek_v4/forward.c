@@ -143,19 +143,19 @@ static void run_experts(const deepseek_v4 *self, const forward_args *step, int i
     };
     impose_experts(&route, step, index);
     op_route(step->dev, &route);
-    experts_begin(&layer->routed, step->dev,
-                  (experts_args){
-                      .count = step->batch.count,
-                      .input = buffers->normed,
-                      .quantise = !self->base.shard.exact,
-                      .limit = self->swiglu_limit,
-                      .pick_count = route.pick_count,
-                      .picks = route.picks,
-                      .weights = route.weights,
-                      .shared = layer->shared,
-                      .output = buffers->branch,
-                  });
-    experts_finish(step->team, buffers->branch, step->batch.count);
+    experts_run(&layer->routed, step->dev, step->dispatch,
+                (experts_args){
+                    .count = step->batch.count,
+                    .input = buffers->normed,
+                    .quantise = !self->base.shard.exact,
+                    .limit = self->swiglu_limit,
+                    .pick_count = route.pick_count,
+                    .picks = route.picks,
+                    .weights = route.weights,
+                    .shared = layer->shared,
+                    .output = buffers->branch,
+                });
+    comm_all_reduce(step->team, buffers->branch.data, (size_t)step->batch.count * self->width);
 }
 
 void deepseek_v4_forward(model *base, const forward_args *step) {

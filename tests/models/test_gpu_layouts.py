@@ -1,0 +1,43 @@
+"""Layouts of GPU ranks give what one rank gives. Ranks may share a GPU."""
+
+import pytest
+from gpu_rig import DEVICE, MARKS, ON_GPU
+from layouts import REQUESTS, Subjects, assert_teams_kept_step
+
+pytestmark = MARKS
+
+
+@pytest.fixture(scope="module")
+def subjects(tmp_path_factory):
+    return Subjects(tmp_path_factory.mktemp("layouts"), DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "dp", "tp", "transport"),
+    [
+        ("v4", "exact", 1, 2, "auto"),
+        ("v4", "exact", 2, 1, "auto"),
+        ("v4", "exact", 2, 2, "auto"),
+        ("v4", "exact", 2, 1, "ucx"),
+        ("v4", "native", 1, 2, "auto"),
+        ("v4", "native", 2, 1, "auto"),
+        ("qwen", "exact", 2, 2, "auto"),
+        ("qwen", "exact", 2, 2, "ucx"),
+        ("qwen", "native", 3, 1, "auto"),
+    ],
+)
+def test_a_layout(subjects, name, precision, dp, tp, transport):
+    arithmetic = {"precision": precision, "routing": "own" if precision == "exact" else "random"}
+    flags = ["--dp", dp, "--tp", tp, "--transport", transport]
+    with subjects.cluster(name, *flags, **arithmetic) as recorder:
+        subjects.assert_as_one_rank(name, recorder.complete_together(REQUESTS), **arithmetic)
+        steps, log = recorder.steps(), recorder.cluster.log()
+    uses_nccl = ON_GPU and transport == "auto"
+    assert ("over NCCL" in log) == uses_nccl
+
+    together = assert_teams_kept_step(steps, dp) if dp > 1 else [[step] for step in steps]
+    # Only answers are left by then.
+    decoding = together[-3:]
+    assert all(step["graph"] == uses_nccl for each in decoding for step in each)
+    for each in together:
+        assert len({(step["graph"], step["graph"] and step["rows"]) for step in each}) == 1

@@ -1,0 +1,73 @@
+#include "worker/engine/lockstep.h"
+
+#include "worker/comm/patience.h"
+
+#include <stdlib.h>
+
+typedef struct wish {
+    int32_t kind, rows, in_flight;
+} wish;
+
+struct lockstep {
+    peers *leaders; // or NULL
+    wish wishes[];
+};
+
+lockstep *lockstep_open(comm *leaders) {
+    peers *members = leaders ? comm_peers(leaders) : NULL;
+    lockstep *self = memory_zeroed(1, sizeof *self + (members ? members->count : 0) * sizeof(wish));
+    self->leaders = members;
+    return self;
+}
+
+void lockstep_close(lockstep *self) {
+    free(self);
+}
+
+static int precedence(plan_kind kind) {
+    return (const int[]){
+        [PLAN_IDLE] = 0, [PLAN_GRAPH] = 1, [PLAN_EAGER] = 2, [PLAN_STOP] = 3}[kind];
+}
+
+static wish common_wish(const wish *wishes, int count) {
+    wish all = {.kind = PLAN_IDLE};
+    for (const wish *each = wishes; each < wishes + count; each++) {
+        if (precedence(each->kind) > precedence(all.kind))
+            all.kind = each->kind;
+        all.rows = MAX(all.rows, each->rows);
+        all.in_flight |= each->in_flight;
+    }
+    return all;
+}
+
+static void fit_plan(plan_header *plan, wish all) {
+    bool idle = plan->kind == PLAN_IDLE;
+    if (idle && (all.kind == PLAN_GRAPH || all.kind == PLAN_EAGER))
+        plan->max_run = plan->max_length = 1;
+    if (all.kind == PLAN_GRAPH)
+        plan_widen(plan, all.rows, all.rows);
+    else if (all.kind == PLAN_EAGER && idle)
+        plan_widen(plan, 1, 0);
+    plan->kind = all.kind;
+}
+
+shoal_status lockstep_agree(lockstep *self, plan_header *plan, bool in_flight, bool *may_rest) {
+    wish all = {plan->kind, plan->rows, in_flight};
+    if (self->leaders) {
+        self->wishes[self->leaders->rank] = all;
+        TRY(peers_gather(self->leaders, self->wishes, sizeof all, "the teams' choice of a step"));
+        all = common_wish(self->wishes, self->leaders->count);
+        fit_plan(plan, all);
+    }
+    *may_rest = all.kind == PLAN_IDLE && !all.in_flight;
+    return SHOAL_OK;
+}
+
+// MPI has no wait that sleeps.
+double lockstep_nap(const lockstep *self) {
+    return self->leaders ? LONGEST_SLEEP : INFINITY;
+}
+
+bool lockstep_is_wanted(lockstep *self) {
+    return self->leaders && peers_have_spoken(self->leaders);
+}

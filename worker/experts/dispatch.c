@@ -1,0 +1,202 @@
+#include "worker/experts/dispatch.h"
+
+#include <stdlib.h>
+
+struct dispatcher {
+    comm *rail;
+    device *dev;
+    dispatch_shape shape;
+    bool fixed_sizes;
+    size_t used_picks;           // of guest_picks, in this step
+    int32_t *host_counts;        // pinned
+    int sent[MAX_PARTIES];       // records that each team has room or need for
+    int firsts[MAX_PARTIES + 1]; // where each team's rows begin among the guests
+    parcel outgoing[MAX_PARTIES], incoming[MAX_PARTIES];
+    // On the device:
+    char *outbox, *inbox; // [teams][message_bytes(max_rows)]
+    int32_t *counts, *places;
+    // Guests are the rows that this rank's experts serve, its own team's among them.
+    tensor guests;
+    int32_t *guest_picks; // each layer's follow the last's, for the profiler
+    float *guest_weights;
+    tensor results;  // F32
+    tensor replies;  // the same, in the guests' type; unused if that is F32
+    tensor returned; // [teams][max_rows]: the replies to this rank's records
+};
+
+static size_t row_bytes(tensor rows) {
+    return (size_t)rows.width * element_bytes(rows.type);
+}
+
+static char *row_at(tensor rows, int row) {
+    return (char *)rows.data + row * row_bytes(rows);
+}
+
+static size_t message_stride(const dispatcher *self) {
+    return message_bytes(self->shape.format, self->shape.max_rows);
+}
+
+static size_t picks_stride(const dispatcher *self, size_t guests) {
+    return ROUND_UP(guests * self->shape.format.pick_count, DEVICE_ALIGNMENT / sizeof(int32_t));
+}
+
+dispatcher *dispatcher_open(comm *rail, device *dev, dispatch_shape shape, device_arena *buffers) {
+    dispatcher *self = NEW(dispatcher, 1);
+    tensor rows = {NULL, shape.format.type, shape.format.width};
+    *self = (dispatcher){.rail = rail,
+                         .dev = dev,
+                         .shape = shape,
+                         .guests = rows,
+                         .results = {NULL, ELEMENT_F32, rows.width},
+                         .replies = rows,
+                         .returned = rows};
+    size_t guests = (size_t)shape.teams * shape.max_rows, picks = picks_stride(self, guests);
+    arena_add(buffers, &self->outbox, shape.teams * message_stride(self));
+    arena_add(buffers, &self->inbox, shape.teams * message_stride(self));
+    arena_add(buffers, &self->counts, shape.teams * sizeof *self->counts);
+    arena_add(buffers, &self->places, guests * sizeof *self->places);
+    arena_add(buffers, &self->guests.data, guests * row_bytes(rows));
+    arena_add(buffers, &self->guest_picks, shape.layers * picks * sizeof *self->guest_picks);
+    arena_add(buffers, &self->guest_weights, picks * sizeof *self->guest_weights);
+    arena_add(buffers, &self->results.data, guests * row_bytes(self->results));
+    if (rows.type != ELEMENT_F32)
+        arena_add(buffers, &self->replies.data, guests * row_bytes(rows));
+    arena_add(buffers, &self->returned.data, guests * row_bytes(rows));
+    return self;
+}
+
+shoal_status dispatcher_prepare(dispatcher *self) {
+    return device_allocate_host(self->dev, self->shape.teams * sizeof *self->host_counts,
+                                (void **)&self->host_counts);
+}
+
+void dispatcher_close(dispatcher *self) {
+    if (!self)
+        return;
+    device_release_host(self->dev, self->host_counts);
+    free(self);
+}
+
+void dispatcher_begin_step(dispatcher *self, bool fixed_sizes) {
+    // Fixed sizes are also the largest.
+    self->fixed_sizes = fixed_sizes || self->dev->measuring;
+    self->used_picks = 0;
+}
+
+static void pack(dispatcher *self, const experts_args *args) {
+    const dispatch_shape *shape = &self->shape;
+    op_pack_rows(self->dev, &(pack_rows_args){
+                                .count = args->count,
+                                .format = shape->format,
+                                .input = args->input.data,
+                                .picks = args->picks,
+                                .weights = args->weights,
+                                .expert_count = args->expert_count,
+                                .teams = shape->teams,
+                                .team_ranks = shape->team_ranks,
+                                .member = shape->member,
+                                .messages = self->outbox,
+                                .message_stride = message_stride(self),
+                                .counts = self->counts,
+                                .places = self->places,
+                            });
+}
+
+static void begin_sending(dispatcher *self, int rows) {
+    const dispatch_shape *shape = &self->shape;
+    bool counted = false;
+    if (!self->fixed_sizes) {
+        device_copy(self->dev, self->host_counts, self->counts,
+                    shape->teams * sizeof *self->counts);
+        counted = comm_wait_for_device(self->rail);
+    }
+    size_t room = message_bytes(shape->format, self->fixed_sizes ? rows : shape->max_rows);
+    for (int team = 0; team < shape->teams; team++) {
+        self->sent[team] = counted ? self->host_counts[team] : rows;
+        size_t offset = team * message_stride(self);
+        self->outgoing[team] =
+            (parcel){self->outbox + offset, message_bytes(shape->format, self->sent[team])};
+        self->incoming[team] = (parcel){self->inbox + offset, room};
+    }
+    // A team's own message is read where it was written.
+    self->incoming[shape->team] = self->outgoing[shape->team];
+    comm_begin_exchange(self->rail, self->outgoing, self->incoming,
+                        self->fixed_sizes ? SIZES_KNOWN : SIZES_VARY);
+}
+
+// Gives the guests' picks.
+static int32_t *unpack(dispatcher *self) {
+    const dispatch_shape *shape = &self->shape;
+    unpack_rows_args args = {.format = shape->format,
+                             .message_count = shape->teams,
+                             .output = self->guests.data,
+                             .picks = self->guest_picks + self->used_picks,
+                             .weights = self->guest_weights};
+    for (int team = 0; team < shape->teams; team++) {
+        parcel message = self->incoming[team];
+        size_t records = (message.bytes - MESSAGE_HEADER_BYTES) / record_bytes(shape->format);
+        args.messages[team] = message.data;
+        args.firsts[team + 1] = self->firsts[team + 1] = self->firsts[team] + (int)records;
+    }
+    op_unpack_rows(self->dev, &args);
+    self->used_picks += picks_stride(self, (size_t)self->firsts[shape->teams]);
+    return args.picks;
+}
+
+// Gives the rows that go back.
+static tensor serve_guests(dispatcher *self, experts_args work, const int32_t *picks) {
+    bool rounds = self->replies.type != ELEMENT_F32, largest = work.count == self->shape.max_rows;
+    work.count = self->firsts[self->shape.teams];
+    work.input = self->guests;
+    work.picks = picks;
+    work.weights = self->guest_weights;
+    work.shared = (expert){0};
+    work.output = self->results;
+    if (work.count && work.pick_count) {
+        op_experts(self->dev, &work);
+        if (rounds)
+            op_gather_rows(self->dev, &(gather_rows_args){.count = work.count,
+                                                          .table = self->results,
+                                                          .table_rows = work.count,
+                                                          .output = self->replies});
+    }
+    // Any smaller number of guests may come, and a few may need more scratch than many.
+    if (self->dev->measuring && largest && work.pick_count)
+        for (work.count = MIN(work.count, DEVICE_SMALL_ROWS); work.count > 0; work.count--)
+            op_experts(self->dev, &work);
+    return rounds ? self->replies : self->results;
+}
+
+static void return_and_combine(dispatcher *self, const experts_args *args, tensor replies) {
+    const dispatch_shape *shape = &self->shape;
+    combine_rows_args sum = {.count = args->count,
+                             .term_count = shape->teams,
+                             .term_type = replies.type,
+                             .places = self->places,
+                             .accumulate = args->shared.gate.rows > 0,
+                             .output = args->output};
+    for (int team = 0; team < shape->teams; team++) {
+        int first = self->firsts[team], guests = self->firsts[team + 1] - first;
+        self->outgoing[team] = (parcel){row_at(replies, first), guests * row_bytes(replies)};
+        self->incoming[team] = (parcel){row_at(self->returned, team * shape->max_rows),
+                                        self->sent[team] * row_bytes(replies)};
+        sum.terms[team] = (team == shape->team ? self->outgoing : self->incoming)[team].data;
+    }
+    comm_begin_exchange(self->rail, self->outgoing, self->incoming, SIZES_KNOWN);
+    if (comm_finish_exchange(self->rail))
+        op_combine_rows(self->dev, &sum);
+}
+
+void dispatcher_run(dispatcher *self, const experts_args *args) {
+    pack(self, args);
+    begin_sending(self, args->count);
+    if (args->shared.gate.rows) {
+        experts_args shared = *args;
+        shared.pick_count = 0;
+        op_experts(self->dev, &shared);
+    }
+    if (!comm_finish_exchange(self->rail))
+        return;
+    const int32_t *picks = unpack(self);
+    return_and_combine(self, args, serve_guests(self, *args, picks));
+}

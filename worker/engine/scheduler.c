@@ -7,6 +7,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+enum {
+    LONG_PROMPT_STEPS = 4
+};
+
 typedef struct awaited_sample {
     sequence *owner;
     int output;
@@ -252,8 +256,8 @@ static void plan_decoding(scheduler *self) {
     }
 }
 
-static void plan_chunk(scheduler *self, sequence *item) {
-    int end = MIN(item->prefill_end, item->planned + rows_left(self));
+static void plan_chunk(scheduler *self, sequence *item, int most_rows) {
+    int end = MIN(item->prefill_end, item->planned + most_rows);
     int page_tokens = self->limits.cache.page_tokens, boundary = end - end % page_tokens;
     // The next chunk would be cut short at a snapshot with less than a page before it.
     if (end < item->prefill_end && boundary > item->planned &&
@@ -290,6 +294,7 @@ static bool admit(scheduler *self, sequence *item, int *cached_pages_left) {
     item->prefill_end = length;
     item->planned = hit.length;
     item->mapped_pages = 0;
+    map_pages(self, item, hit.length);
     if (item->cached_tokens < 0)
         item->cached_tokens = (int)MIN(hit.length, item->asked.prompt_length);
     if (hit.snapshot != NO_BLOCK)
@@ -298,15 +303,36 @@ static bool admit(scheduler *self, sequence *item, int *cached_pages_left) {
     return true;
 }
 
-static void plan_prompts(scheduler *self) {
+static bool has_far_to_go(const scheduler *self, const sequence *item) {
+    return item->prefill_end - item->planned > LONG_PROMPT_STEPS * self->limits.max_rows;
+}
+
+// Those under way, and then new ones, in all but `kept` of the rows.
+static void plan_short_prompts(scheduler *self, int kept) {
     sequence *item = TAILQ_FIRST(&self->running.all);
-    for (; item && rows_left(self); item = TAILQ_NEXT(item, link))
-        if (item->planned < item->prefill_end)
-            plan_chunk(self, item);
+    for (; item && rows_left(self) > kept; item = TAILQ_NEXT(item, link))
+        if (item->planned < item->prefill_end && !has_far_to_go(self, item))
+            plan_chunk(self, item, rows_left(self) - kept);
     int cached_pages_left = limits_cached_pages(&self->limits);
-    while (rows_left(self) && (item = TAILQ_FIRST(&self->waiting.all)) &&
+    while (rows_left(self) > kept && (item = TAILQ_FIRST(&self->waiting.all)) &&
            admit(self, item, &cached_pages_left))
-        plan_chunk(self, item);
+        if (!has_far_to_go(self, item))
+            plan_chunk(self, item, rows_left(self) - kept);
+}
+
+static sequence *oldest_long_prompt(const scheduler *self) {
+    sequence *item = TAILQ_FIRST(&self->running.all);
+    while (item && !has_far_to_go(self, item))
+        item = TAILQ_NEXT(item, link);
+    return item;
+}
+
+// A very long prompt would keep all later ones waiting for minutes. They may have half of its rows.
+static void plan_prompts(scheduler *self) {
+    plan_short_prompts(self, oldest_long_prompt(self) ? CEIL_DIV(rows_left(self), 2) : 0);
+    sequence *item = oldest_long_prompt(self);
+    if (item && rows_left(self))
+        plan_chunk(self, item, rows_left(self));
 }
 
 bool scheduler_plan(scheduler *self, void *plan) {

@@ -92,6 +92,21 @@ static void prompts_never_hold_up_decoding(void **state) {
     simulation_close(&run);
 }
 
+static void a_long_prompt_and_short_ones_share_the_rows(void **state) {
+    (void)state;
+    simulation run = open_with(1 << 17, 4096);
+    submit(&run, 1, 0, 20 * ROWS, 1);
+    step(&run);
+    for (unsigned id = 2; id < 60; id++)
+        submit(&run, id, 0, ROWS / 2, 1);
+    for (unsigned id = 2; id < 12; id++) {
+        step(&run);
+        assert_int_equal(last_event(&run).id, id);
+        assert_int_equal(run.last.max_length, ROWS + (id - 1) * ROWS / 2);
+    }
+    simulation_close(&run);
+}
+
 static void the_next_step_is_planned_before_this_one_is_back(void **state) {
     (void)state;
     simulation run = open_with(1024, 8);
@@ -211,6 +226,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(snapshots_do_not_lengthen_a_prefill),
         cmocka_unit_test(prompts_never_hold_up_decoding),
+        cmocka_unit_test(a_long_prompt_and_short_ones_share_the_rows),
         cmocka_unit_test(the_next_step_is_planned_before_this_one_is_back),
         cmocka_unit_test(requests_that_arrive_together_share_their_prefix),
         cmocka_unit_test(a_conversation_goes_on_from_its_last_answer),

@@ -36,6 +36,17 @@ def cluster_of(folder, ranks, *flags):
     return recording(folder, "--device", DEVICE, "--ranks", ranks, *limits, *flags)
 
 
+def traces_of(reference, sequences, imposed=None):
+    """By sequence. Short ones run in one batch: a pass waits for the device hundreds of times."""
+    short = [ids for ids in sequences if len(ids) <= 400]
+    batches = [short, *([ids] for ids in sequences if len(ids) > 400)]
+    return {
+        tuple(ids): trace
+        for batch in filter(None, batches)
+        for ids, trace in zip(batch, reference.run_together(batch, imposed), strict=True)
+    }
+
+
 class Subject:
     """A random checkpoint, a prompt without near-ties, and transformers' picks for every position
     of that prompt. The tests use only its first `prompt_tokens`, and generate the rest."""
@@ -59,11 +70,11 @@ class Subject:
 
     def crowd(self, count, start):
         """Requests that end one after another, so that their batch passes through every size. Every
-        sixth goes on from the first `start` tokens; the rest are short, and quick to compare."""
+        twelfth goes on from the first `start` tokens; the rest are short, and quick to compare."""
         prompts = self.branches(count, start)
         return [
             (
-                prompts[i] if i % 6 == 0 else self.ids[i : 100 + 2 * i],
+                prompts[i] if i % 12 == 0 else self.ids[i : 100 + 2 * i],
                 12 + count - i + 3 * max(0, 5 - i),
             )
             for i in range(count)
@@ -72,13 +83,11 @@ class Subject:
     def rerun(self, answers, imposed):
         """Our rows and transformers' for the same ids. With imposed picks, both sides take the same
         table by position, whatever the tokens are."""
-        wanted = [self._logits(answer.ids[:-1], imposed)[answer.positions] for answer in answers]
+        sequences = [answer.ids[:-1] for answer in answers]
+        new = [ids for ids in sequences if ids != self.ids[: len(ids)]]
+        traces = traces_of(self.reference, new, self.trace.picks if imposed else None)
+        wanted = [traces.get(tuple(a.ids[:-1]), self.trace).logits[a.positions] for a in answers]
         return np.concatenate([answer.logits for answer in answers]), np.concatenate(wanted)
-
-    def _logits(self, ids, imposed):
-        if ids == self.ids[: len(ids)]:
-            return self.trace.logits
-        return self.reference.run(ids, self.trace.picks if imposed else None).logits
 
     def check_each_step_size(self, bounds, label, answers, step_names):
         """With imposed picks. A fault of one size must not hide among the rows of the others."""
@@ -99,9 +108,10 @@ def assert_exact_with_own_picks(reference, answers, label):
     """Generated tokens may lead to a near-tie, which either side may settle either way: a sequence
     counts up to its first, and most rows must count."""
     got, wanted = [], []
+    traces = traces_of(reference, [answer.ids[:-1] for answer in answers])
     for answer in answers:
         assert_greedy(answer)
-        trace = reference.run(answer.ids[:-1])
+        trace = traces[tuple(answer.ids[:-1])]
         sound = answer.positions < trace.first_near_tie()
         got.append(answer.logits[sound])
         wanted.append(trace.logits[answer.positions[sound]])

@@ -89,7 +89,7 @@ class TopkWatcher(TorchFunctionMode):
         indices = result.indices
         if self.imposed is not None:
             # "No entry" becomes the last one, which lies in that position's future.
-            table = torch.tensor(self.imposed[: len(self.margins), :count], device=scores.device)
+            table = torch.tensor(self.imposed[:, :count], device=scores.device)
             indices = (table.long() % max(scores.shape[-1], 1)).reshape(indices.shape)
         elif count < scores.shape[-1]:
             ranked = scores.topk(count + 1).values.reshape(len(self.margins), -1)
@@ -119,20 +119,35 @@ class Reference:
                 if type(module).__name__.endswith(kind):
                     self.choosers[f"layers.{path.split('.')[2]}.{table}"] = module
 
-    @torch.no_grad()
     def run(self, ids: Sequence[int], imposed: Picks | None = None) -> Trace:
-        margins = np.full(len(ids), np.inf, np.float32)
+        return self.run_together([ids], imposed)[0]
+
+    @torch.no_grad()
+    def run_together(
+        self, sequences: Sequence[Sequence[int]], imposed: Picks | None = None
+    ) -> list[Trace]:
+        """In one batch. Its padding comes last, where no position can see it."""
+        width = max(map(len, sequences))
+        padded = [[*ids, *[0] * (width - len(ids))] for ids in sequences]
+        margins = np.full(len(padded) * width, np.inf, np.float32)
         watchers = {}
         for name, module in self.choosers.items():
-            watchers[name] = TopkWatcher(margins, imposed[name] if imposed else None)
+            table = np.tile(imposed[name][:width], (len(padded), 1)) if imposed else None
+            watchers[name] = TopkWatcher(margins, table)
             module.forward = under(watchers[name], module.forward)
         try:
-            output = self.model(torch.tensor([ids], device=self.device), use_cache=False)
+            output = self.model(torch.tensor(padded, device=self.device), use_cache=False)
         finally:
             for module in self.choosers.values():
                 del module.forward
-        picks = {name: watcher.picks for name, watcher in watchers.items()}
-        return Trace(output.logits[0].float().cpu().numpy(), picks, margins)
+        logits = output.logits.flatten(0, 1).float().cpu().numpy()
+        parts = [slice(i * width, i * width + len(ids)) for i, ids in enumerate(sequences)]
+        return [
+            Trace(
+                logits[at], {name: each.picks[at] for name, each in watchers.items()}, margins[at]
+            )
+            for at in parts
+        ]
 
     def prompt_without_ties(self, length: int, seed: int) -> tuple[list[int], Trace]:
         """Random ids, with each one that leads to a near-tie drawn again."""

@@ -63,7 +63,8 @@ class Recorder:
     def complete_together(self, requests, in_order=False):
         """Answers each (prompt, max_tokens). The ranks are held until all have been sent, so that
         how they are batched does not depend on this process's speed."""
-        pids = [rank["pid"] for rank in self.cluster.status()["groups"][0]["ranks"]]
+        # Not the ids in the status: on another host of the rig, those are that host's own.
+        pids = [pid for pid, name in self.cluster.processes().items() if name == "shoal-worker"]
         with ThreadPoolExecutor(len(requests)) as pool:
             try:
                 for pid in pids:

@@ -36,6 +36,21 @@ static shoal_status parse_choice(const char *wanted, choice *parsed) {
     return SHOAL_OK;
 }
 
+static bool is_usable(const struct ifaddrs *entry) {
+    return entry->ifa_addr && entry->ifa_addr->sa_family == AF_INET && (entry->ifa_flags & IFF_UP);
+}
+
+int network_count(void) {
+    struct ifaddrs *all;
+    if (getifaddrs(&all) != 0)
+        return 0;
+    int count = 0;
+    for (const struct ifaddrs *at = all; at; at = at->ifa_next)
+        count += is_usable(at) && !(at->ifa_flags & IFF_LOOPBACK);
+    freeifaddrs(all);
+    return count;
+}
+
 shoal_status network_find(const char *wanted, network_interface *found) {
     choice asked = {0};
     TRY(parse_choice(wanted, &asked));
@@ -45,7 +60,7 @@ shoal_status network_find(const char *wanted, network_interface *found) {
     bool matches = false;
     byte_array others = {0};
     for (const struct ifaddrs *at = all; at && !matches; at = at->ifa_next) {
-        if (!at->ifa_addr || at->ifa_addr->sa_family != AF_INET || !(at->ifa_flags & IFF_UP))
+        if (!is_usable(at))
             continue;
         struct in_addr address = ((const struct sockaddr_in *)at->ifa_addr)->sin_addr;
         inet_ntop(AF_INET, &address, found->address, sizeof found->address);

@@ -12,3 +12,6 @@ typedef struct network_interface {
 // `wanted` is an interface's name, or an IPv4 subnet such as 10.0.1.0/24. NOT_FOUND lists the
 // interfaces that there are.
 shoal_status network_find(const char *wanted, network_interface *found);
+
+// How many interfaces are up with an IPv4 address, loopback aside.
+int network_count(void);

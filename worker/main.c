@@ -1,6 +1,7 @@
 // shoal-worker: a rank of a group, or one of the tools that need to know a model.
 #include "rank.h"
 
+#include "worker/doctor/doctor.h"
 #include "worker/host/arrival.h"
 #include "worker/tools/tools.h"
 
@@ -12,6 +13,7 @@
 #define LEAST_STOP_SECONDS 10.0
 
 static const char usage[] = "usage: mpirun -np RANKS shoal-worker --model DIR [flags]\n"
+                            "       mpirun -np RANKS shoal-worker doctor [flags]\n"
                             "       shoal-worker check MODEL [flags]\n"
                             "       shoal-worker synth [flags]";
 
@@ -39,6 +41,8 @@ static shoal_status run(rank *self, shoal_status parsed) {
 }
 
 int main(int argc, char **argv) {
+    if (argc > 1 && strcmp(argv[1], "doctor") == 0)
+        return doctor_main(argc - 1, argv + 1);
     if (argc > 1 && strcmp(argv[1], "check") == 0)
         return tool_check(argc - 1, argv + 1);
     if (argc > 1 && strcmp(argv[1], "synth") == 0)

@@ -82,7 +82,7 @@ static shoal_status compare_ranks(rank *self) {
     self->checkpoint = config_hash ^ headers_hash;
     trait traits[] = {trait_of_hash("checkpoint's config.json", config_hash),
                       trait_of_hash("checkpoint's tensors", headers_hash),
-                      trait_of("device", self->dev->kind == DEVICE_CUDA ? "a GPU" : "the CPU")};
+                      trait_of_device(self->dev)};
     return agreement_on(&self->job, traits, COUNT_OF(traits));
 }
 

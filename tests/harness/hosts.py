@@ -77,7 +77,11 @@ class Host:
         self.enter = ["nsenter", f"--target={self.pid}", *spaces, "--wd=/"]
         if own_pids:
             self.enter.append(f"--pid=/proc/{self.pid}/ns/pid_for_children")
-        self._own_processes = set(self._all_processes())
+        self.count_as_its_own()
+
+    def count_as_its_own(self) -> None:
+        """Leaves what runs now, such as a daemon, out of `processes`."""
+        self._own_processes = set(self.all_processes())
 
     def address(self, link: str = "eth0") -> str:
         return address_of(self.name, link)
@@ -99,7 +103,7 @@ class Host:
                 return int(counters.split()[8])
         raise KeyError(link)
 
-    def _all_processes(self) -> dict[int, str]:
+    def all_processes(self) -> dict[int, str]:
         found = {}
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
@@ -109,7 +113,7 @@ class Host:
 
     def processes(self) -> dict[int, str]:
         """The name of each process that was started here, by the id that the test can signal."""
-        found = self._all_processes()
+        found = self.all_processes()
         return {pid: name for pid, name in found.items() if pid not in self._own_processes}
 
     def close(self) -> None:
@@ -125,6 +129,7 @@ class Hosts:
 
     def __init__(self, folder: Path, front: Host, *nodes: Host):
         self.folder, self.front, self.nodes = folder, front, nodes
+        self.all = (front, *nodes)
         for link in LINKS:
             front.ip(f"link add name {link} type bridge")
             for node in nodes:
@@ -133,7 +138,7 @@ class Hosts:
                     f"link add name {port} type veth peer name {link} netns {node.pid}",
                     f"link set {port} master {link} up",
                 )
-            for host in (front, *nodes):
+            for host in self.all:
                 host.ip(f"address add {host.address(link)}/24 dev {link}", f"link set {link} up")
 
         # It stands in for ssh, which also brings no variables along.
@@ -165,7 +170,7 @@ class Hosts:
             yield
         finally:
             self.front.ip(f"link set {node.name}-{link} master {link}")
-            for host in (self.front, *self.nodes):
+            for host in self.all:
                 host.ip(f"neighbour flush dev {link}")
 
     @contextlib.contextmanager

@@ -50,9 +50,11 @@ def shoal(*arguments: object, **options: Any) -> subprocess.CompletedProcess[str
     return run(program("shoal"), *arguments, **options)
 
 
-def wait_until(condition: Callable[[], object], what: str, timeout: float = 30) -> None:
+def wait_until(
+    condition: Callable[[], object], what: str, timeout: float = 30, pause: float = 0.02
+) -> None:
     deadline = time.monotonic() + timeout
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what}")
-        time.sleep(0.02)
+        time.sleep(pause)

@@ -32,6 +32,10 @@ trait trait_of_hash(const char *name, uint64_t hash) {
     return trait_of(name, value);
 }
 
+trait trait_of_device(const device *dev) {
+    return trait_of("device", dev->kind == DEVICE_CUDA ? "a GPU" : "the CPU");
+}
+
 // `column` is one trait of rank 0; those of the other ranks follow `stride` apart.
 static shoal_status compare(const world *job, const trait *column, size_t stride) {
     int usual = 0, most = 0;

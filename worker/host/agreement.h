@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/settings.h"
+#include "kernels/device.h"
 #include "worker/comm/world.h"
 
 typedef struct trait {
@@ -13,6 +14,7 @@ typedef struct trait {
 // The value is cut to fit, with a hash of the whole at its end.
 trait trait_of(const char *name, const char *value);
 trait trait_of_hash(const char *name, uint64_t hash);
+trait trait_of_device(const device *dev);
 
 // Every rank brings the same number of traits.
 shoal_status agreement_on(const world *job, const trait *traits, int count);

@@ -1,0 +1,91 @@
+"""Groups that join a running cluster, share its requests, and leave."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import failed_start, launch, serve, wait_until
+from harness.tiny import tokens_of, write_tiny_llama
+
+EXACT = ["--precision", "exact"]
+
+
+def states(cluster):
+    return [group["state"] for group in cluster.status()["groups"]]
+
+
+def requests_by_group(cluster):
+    return [group["teams"][0]["requests"] for group in cluster.status()["groups"]]
+
+
+def wait_joined(guest):
+    def has_joined():
+        assert guest.process.poll() is None
+        return "\nServing " in guest.log()
+
+    wait_until(has_joined, "the group to join", 120)
+
+
+def test_a_group_joins_works_and_leaves(tiny_llama):
+    flags = [tiny_llama, *EXACT, "--team-timeout", 600, "--drain-timeout", 600]
+    with serve(*flags) as cluster, ThreadPoolExecutor() as pool:
+        expected = tokens_of(cluster)
+        with launch(*flags, "--join", "--ranks", 2, "--run-dir", cluster.run_dir) as guest:
+            wait_joined(guest)
+            first, second = cluster.status()["groups"]
+            held = [first["ranks"][0]["pid"], second["ranks"][1]["pid"]]
+            for pid in held:
+                os.kill(pid, signal.SIGSTOP)
+            answers = [pool.submit(tokens_of, cluster) for _ in range(2)]
+            wait_until(lambda: requests_by_group(cluster) == [2, 1], "a request for each group")
+            os.kill(held[0], signal.SIGCONT)
+
+            guest.process.terminate()
+            wait_until(lambda: states(cluster) == ["ready", "leaving"], "the group to say so")
+            assert [tokens_of(cluster) for _ in range(3)] == [expected] * 3
+            assert requests_by_group(cluster) == [5, 1]
+            os.kill(held[1], signal.SIGCONT)
+            assert [answer.result() for answer in answers] == [expected] * 2
+            assert guest.process.wait(60) == 0
+        assert states(cluster) == ["ready"]
+        assert "warning" not in cluster.log()
+
+
+def test_a_cluster_lasts_as_long_as_any_group(tiny_llama):
+    with (
+        serve(tiny_llama) as cluster,
+        launch(tiny_llama, "--join", "--run-dir", cluster.run_dir) as guest,
+    ):
+        wait_joined(guest)
+        cluster.process.send_signal(signal.SIGUSR1)
+        wait_until(lambda: "shoal-worker" not in cluster.processes().values(), "its own to leave")
+        assert len(tokens_of(cluster)) == 8
+        assert guest.stop() == 0
+        assert cluster.process.wait(60) == 0
+
+
+def test_a_group_with_another_checkpoint_is_refused(tiny_llama, tmp_path):
+    other = write_tiny_llama(tmp_path / "other")
+    config = other / "config.json"
+    config.write_text(config.read_text().replace("10000.0", "500.0"))
+    with serve(tiny_llama) as cluster:
+        message = failed_start(other, "--join", "--run-dir", cluster.run_dir)
+        assert f"its checkpoint, {other}, differs" in message
+        assert states(cluster) == ["ready"]
+
+
+def test_nothing_to_join(tiny_llama):
+    assert "nothing to join" in failed_start(tiny_llama, "--join")
+
+
+def test_conversations_return_to_the_group_that_has_them(tiny_llama):
+    def turn(prompt):
+        request = {"max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
+        reply = cluster.post("/v1/completions", prompt=prompt, **request)
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return [*prompt, *reply["choices"][0]["token_ids"], 9, 9], cached
+
+    with serve(tiny_llama, "--groups", 2) as cluster:
+        conversations = [turn([opening] * 320)[0] for opening in (1, 2, 3, 4)]
+        assert requests_by_group(cluster) == [2, 2]
+        assert [turn(history)[1] for history in reversed(conversations)] == [320] * 4

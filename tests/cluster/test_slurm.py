@@ -1,0 +1,136 @@
+"""The scripts of deploy/slurm/, and `--slurm`, on a real Slurm with two nodes."""
+
+import json
+import os
+import signal
+
+import httpx
+import pytest
+
+from harness import ROOT, failed_start, launch, program, serve, wait_until
+from harness.slurm import make_slurm
+from harness.tiny import tokens_of
+
+BOTH_NODES = ["--nodes", 2, "--ntasks-per-node", 1]
+EXACT = ["--precision", "exact", "--device", "cpu"]
+
+
+@pytest.fixture(scope="module")
+def running_slurm(hosts):
+    with make_slurm(hosts) as started:
+        yield started
+
+
+@pytest.fixture
+def slurm(running_slurm):
+    running_slurm.wait_idle()
+    yield running_slurm
+    running_slurm.run("scancel", "--me")
+
+
+def start_job(slurm, launcher, allocation, *words):
+    job = slurm.submit(*allocation, ROOT / f"deploy/slurm/{launcher}.sbatch", "serve", *words)
+
+    def is_ready():
+        assert slurm.state(job) in ("PENDING", "RUNNING"), slurm.output(job)
+        return "\nServing " in slurm.output(job)
+
+    wait_until(is_ready, "the job's cluster", 300, pause=0.2)
+    return job
+
+
+def ask(slurm, command, run_dir, *words):
+    return slurm.run(program("shoal"), command, "--run-dir", run_dir, *words).stdout
+
+
+def hosts_by_group(slurm, run_dir):
+    groups = json.loads(ask(slurm, "status", run_dir, "--json"))["groups"]
+    return sorted([rank["host"] for rank in group["ranks"]] for group in groups)
+
+
+def wait_for_end(slurm, job, state):
+    wait_until(lambda: slurm.state(job) == state, f"job {job} to be {state}", 120, pause=0.2)
+
+
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+def test_a_job_answers_and_scancel_leaves_nothing(slurm, smollm2, tmp_path, launcher):
+    job = start_job(slurm, launcher, BOTH_NODES, smollm2, "--run-dir", tmp_path, *EXACT)
+    assert hosts_by_group(slurm, tmp_path) == [["node1", "node2"]]
+    greedy = ["--temperature", 0, "--max-tokens", 8]
+    assert "Paris" in ask(slurm, "generate", tmp_path, *greedy, "What is the capital of France?")
+
+    found = json.loads((tmp_path / "cluster.json").read_text())
+    url = found["http"].replace("node1", slurm.hosts.nodes[0].address())
+    with httpx.Client(transport=slurm.hosts.front.http_transport(), trust_env=False) as client:
+        assert client.get(f"{url}/health").json() == {"status": "ready"}
+
+    assert slurm.hosts.processes().count("shoal-worker") == 2
+    slurm.run("scancel", job)
+    wait_until(lambda: not slurm.hosts.processes(), "the job's processes to end", 10)
+    assert not (tmp_path / "cluster.json").exists()
+
+
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+def test_groups_get_a_node_each_and_fail_apart(slurm, tiny_llama, tmp_path, launcher):
+    allocation = ["--nodes", 2, "--ntasks-per-node", 2]
+    words = [tiny_llama, "--groups", 2, "--run-dir", tmp_path, *EXACT]
+    job = start_job(slurm, launcher, allocation, *words)
+    assert hosts_by_group(slurm, tmp_path) == [["node1"] * 2, ["node2"] * 2]
+
+    ranks = [
+        pid for pid, name in slurm.hosts.nodes[1].processes().items() if name == "shoal-worker"
+    ]
+    os.kill(ranks[-1], signal.SIGKILL)
+    wait_until(lambda: hosts_by_group(slurm, tmp_path) == [["node1"] * 2], "the loss", pause=0.2)
+    wait_until(lambda: "the others go on" in slurm.output(job), "the warning")
+
+    assert f"`scancel --batch --signal=TERM {job}`" in slurm.output(job)
+    slurm.run("scancel", "--batch", "--signal=TERM", job)
+    wait_for_end(slurm, job, "COMPLETED")
+    wait_until(lambda: not slurm.hosts.processes(), "the job's processes to end", 10)
+
+
+def test_serve_submits_and_follows_a_job(slurm, tiny_llama):
+    with serve(tiny_llama, "--ranks", 2, *EXACT) as alone:
+        expected = tokens_of(alone)
+    flags = ["--slurm", "--launcher", "srun", "--interface", "eth1", "--served-name", "a b"]
+    flags += ["--http", f"{slurm.hosts.nodes[0].address()}:0", "--ranks", 2, *EXACT]
+    with serve(tiny_llama, *flags, "--", "--nodes", 2, env=slurm.env, hosts=slurm.hosts) as cluster:
+        assert "submitted job" in cluster.log()
+        assert cluster.status()["model"]["name"] == "a b"
+        assert hosts_by_group(slurm, cluster.run_dir) == [["node1", "node2"]]
+        assert tokens_of(cluster) == expected
+
+
+def test_a_job_that_fails_says_why(slurm, tiny_llama):
+    flags = ["--slurm", "--launcher", "srun", "--ranks", 3, "--tp", 2]
+    with launch(tiny_llama, *flags, env=slurm.env, hosts=slurm.hosts) as cluster:
+        assert cluster.process.wait(120) == 1
+        *_, cause, end = cluster.log().splitlines()
+    assert "--tp 2 does not divide 3" in cause
+    assert "ended as FAILED" in end
+
+
+def test_a_job_that_sbatch_refuses(slurm, tiny_llama):
+    message = failed_start(
+        tiny_llama, "--slurm", "--", "-p", "absent", env=slurm.env, hosts=slurm.hosts
+    )
+    assert "invalid partition" in message.lower()
+
+
+def test_a_signal_cancels_a_waiting_job(slurm, tiny_llama):
+    with launch(tiny_llama, "--slurm", "--", "--hold", env=slurm.env, hosts=slurm.hosts) as cluster:
+        wait_until(lambda: "waits for: JobHeld" in cluster.log(), "the job to wait")
+        assert cluster.stop() == 0
+    assert slurm.run("squeue", "--noheader").stdout == ""
+
+
+@pytest.mark.parametrize("form", ["--slurm", "srun"])
+def test_the_doctor(slurm, form):
+    doctor = [program("shoal"), "doctor", "--device", "cpu"]
+    if form == "--slurm":
+        command = [*doctor, "--slurm", "--", *BOTH_NODES]
+    else:
+        command = ["srun", "--mpi=pmix", *BOTH_NODES, *doctor]
+    report = slurm.run(*command, env={"SHOAL_RUN_DIR": str(slurm.folder / "run")}).stdout
+    assert report.count("ranks 0 and 1 (node1, node2): latency") == 2

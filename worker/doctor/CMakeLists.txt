@@ -1,0 +1,1 @@
+shoal_folder(worker_doctor USES worker_host)

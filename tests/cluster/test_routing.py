@@ -78,6 +78,50 @@ def test_requests_go_to_the_least_loaded_team(server):
     assert [answer.result().json()["choices"][0]["text"] for answer in answers] == ["xy", "", ""]
 
 
+CACHING = {"reuses_prefixes": True, "total_pages": 64, "page_tokens": 16}
+
+
+def answer_by(team, server, prompt, text=""):
+    answer = server.post(TEXT, prompt=prompt)
+    team.finish(team.take(), text)
+    assert answer.result().status_code == 200
+
+
+def test_a_cached_prefix_draws_requests_until_its_team_is_busy(server):
+    first, second = server.team(group_id="a", **CACHING), server.team(group_id="b", **CACHING)
+    answer_by(first, server, "a" * 128)
+    answer_by(second, server, "b" * 340, "c" * 300)
+    # The prompt and the answer together are worth 2.5 open requests.
+    answer = server.post(TEXT, prompt=["b" * 340 + "c" * 300 + ending for ending in "wxyz"])
+    taken = [(team, team.take()) for team in (second, second, second, first)]
+    for team, submit in taken:
+        team.finish(submit)
+    assert answer.result().status_code == 200
+
+
+def test_a_prefix_is_forgotten_once_the_cache_has_turned_over(server):
+    first = server.team(group_id="a", **CACHING)
+    answer_by(first, server, "a" * 512)
+    answer_by(first, server, "b" * 512)
+    answer_by(first, server, "c" * 512)
+    second = server.team(group_id="b", **CACHING)
+    answer_by(first, server, "b" * 512)
+    answer_by(second, server, "a" * 512)
+
+
+def test_a_leaving_group_finishes_what_it_has(server):
+    teams = [server.team(group_id="going", dp=2, team_index=index) for index in (0, 1)]
+    held = server.post(TEXT, prompt="a")
+    submit = teams[0].take()
+    teams[1].heartbeat = {"leaving": True}
+    wait_until(lambda: health(server) == {"status": "unavailable"}, "the group to be leaving")
+    answer_by(server.team(group_id="staying"), server, "b")
+    assert teams[1].inbox.empty()
+    teams[0].finish(submit, "done")
+    assert held.result().json()["choices"][0]["text"] == "done"
+    assert [team.expect("shutdown")["status"] for team in teams] == [0, 0]
+
+
 def test_a_long_request_goes_where_it_fits(server):
     server.team(group_id="small", max_context=50)
     large = server.team(group_id="large")

@@ -76,9 +76,14 @@ static void judge_gpus(survey *self) {
             judge_gpu(self, rank, usual);
 }
 
+// Its timings then say nothing about its links.
+static bool is_crowded(const rank_findings *own) {
+    return own->host_ranks > own->place.host_hardware_threads;
+}
+
 static void judge_host(survey *self, const rank_findings *own, bool spans_hosts) {
     const placement *place = &own->place;
-    if (own->host_ranks > place->host_hardware_threads)
+    if (is_crowded(own))
         HINT(self, "%s has %d ranks on %d hardware threads. Start fewer.", own->host,
              own->host_ranks, place->host_hardware_threads);
     else if (!findings_on_gpu(own) &&
@@ -109,8 +114,8 @@ static void judge_host(survey *self, const rank_findings *own, bool spans_hosts)
 static const link_figures *link_of(const survey *self, int rank, int tried, pairing round,
                                    bool within_host) {
     const link_figures *link = &self->ranks[rank].transports[tried].links[round];
-    bool fits =
-        link->latency > 0 && link->peer > rank && share_host(self, rank, link->peer) == within_host;
+    bool fits = link->latency > 0 && !is_crowded(&self->ranks[rank]) && link->peer > rank &&
+                share_host(self, rank, link->peer) == within_host;
     return fits ? link : NULL;
 }
 
@@ -131,8 +136,7 @@ static void judge_links(survey *self, int tried, pairing round, bool within_host
                  "%.3g. Have %s checked.",
                  transport_name(tried_transports[tried]), link->bytes_per_second / 1e9, rank,
                  self->ranks[rank].host, link->peer, self->ranks[link->peer].host, usual / 1e9,
-                 within_host ? "the host's load and its links between GPUs"
-                             : "their adapters and cables");
+                 within_host ? "that host's load and inner links" : "their adapters and cables");
 }
 
 static void judge_transport(survey *self, int tried) {

@@ -2,17 +2,15 @@
 #include "worker/doctor/advice.h"
 #include "worker/doctor/gpu_health.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <setjmp.h>
 #include <stdarg.h>
-#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-// After what it needs.
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <cmocka.h>
 
 enum {

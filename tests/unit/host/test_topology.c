@@ -5,12 +5,11 @@
 
 #include <setjmp.h>
 #include <stdarg.h>
-#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-// After what it needs.
+
 #include <cmocka.h>
 
 enum {

@@ -18,7 +18,7 @@ from gpu_rig import (
     cluster_of,
     reference_for,
 )
-from recorded import BF16, row_errors
+from recorded import Rounded, row_errors
 
 from harness import SMOLLM2, hub_model
 from reference.cases import OPENINGS, QUESTIONS, SMALL_QWEN3_MOE, Synthetic
@@ -28,6 +28,8 @@ pytestmark = MARKS
 CACHED = 1024 if ON_GPU else 128
 PROMPT = CACHED + 124
 STEPS = 8
+# BF16 alone costs at most 0.004 here, on either back end.
+IMPOSED = Rounded(median=0.007, worst=0.01, same_argmax=0.9)
 CASE = Synthetic("qwen3_moe", 12, PROMPT + STEPS, {} if ON_GPU else SMALL_QWEN3_MOE)
 
 
@@ -51,7 +53,7 @@ def test_qwen3_moe_native_with_imposed_picks(qwen):
         answers += recorder.complete_together(qwen.crowd(GRAPH_ROWS[-1], CACHED))
         assert_decoded_together(recorder, GRAPH_ROWS)
         names = recorder.step_names(answers)
-    qwen.check_each_step_size(BF16, "Qwen3-MoE native", answers, names)
+    qwen.check_each_step_size(IMPOSED, "Qwen3-MoE native", answers, names)
 
 
 @pytest.fixture(scope="module")

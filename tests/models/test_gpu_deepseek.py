@@ -17,7 +17,7 @@ from gpu_rig import (
     assert_greedy,
     cluster_of,
 )
-from recorded import QUANTISED
+from recorded import QUANTISED, Rounded
 
 from reference.cases import SMALL_V4, Synthetic
 
@@ -28,6 +28,8 @@ CACHED = 2176 if ON_GPU else 256
 # Decoding from here completes an entry of every compressor, and opens a page.
 PROMPT = CACHED + 124
 STEPS = 8
+# The quantisers alone cost a median of 0.07 here, and at most 0.11, on either back end.
+IMPOSED = Rounded(median=0.10, worst=0.15, same_argmax=0.7)
 CASE = Synthetic("deepseek_v4", 11, PROMPT + STEPS, {} if ON_GPU else SMALL_V4)
 
 
@@ -61,14 +63,14 @@ def test_native_with_imposed_picks(subject, ranks):
         assert_decoded_together(recorder, graphs)
         names = recorder.step_names(answers)
     assert [len(answer.rows) for answer in short] == lengths
-    subject.check_each_step_size(QUANTISED, f"V4 native, {ranks} ranks", answers, names)
+    subject.check_each_step_size(IMPOSED, f"V4 native, {ranks} ranks", answers, names)
 
 
 def test_native_prompts_of_many_lengths(subject):
     with cluster_of(subject.folder, 1, *subject.impose, "--no-prefix-cache") as recorder:
         answers = [recorder.complete(subject.ids[:n]) for n in [*LONG_STEPS, PROMPT] if n <= PROMPT]
         names = recorder.step_names(answers)
-    subject.check_each_step_size(QUANTISED, "V4 native, whole prompts", answers, names)
+    subject.check_each_step_size(IMPOSED, "V4 native, whole prompts", answers, names)
 
 
 def test_native_with_its_own_picks_and_weights_filled_on_the_device(subject):

@@ -1,6 +1,6 @@
 #include "worker/engine/scheduler.h"
 
-#include "worker/engine/sequence.h"
+#include "worker/engine/draft.h"
 
 #include <assert.h>
 #include <math.h>
@@ -24,8 +24,7 @@ struct scheduler {
     sequence_list waiting; // the next to be admitted first
     sequence_list running; // in order of admission; the last is the first to be pre-empted
     ARRAY(int) free_slots;
-    step_plan draft; // the step being planned, with every array at its full size
-    int used_taps;   // of the draft
+    step_draft draft;
     awaited_list awaited[STEPS_IN_FLIGHT];
     uint64_t planned_steps, completed_steps, preemptions;
 };
@@ -39,8 +38,7 @@ scheduler *scheduler_open(const engine_limits *limits) {
     TAILQ_INIT(&self->running.all);
     for (int slot = limits->slots - 1; slot >= 0; slot--)
         ARRAY_PUSH(&self->free_slots, slot);
-    plan_header capacity = plan_capacity(limits);
-    self->draft = plan_at(memory_zeroed(1, plan_bytes(&capacity)), &capacity);
+    self->draft = draft_open(&self->limits);
     return self;
 }
 
@@ -143,85 +141,16 @@ void scheduler_cancel_all(scheduler *self) {
 }
 
 static int rows_left(const scheduler *self) {
-    return self->limits.max_rows - self->draft.header->rows;
+    return draft_rows_left(&self->draft);
 }
 
-static void add_output(scheduler *self, const sequence *item, int row, bool sampled) {
-    const request *asked = &item->asked;
-    int output = self->draft.header->outputs++;
-    self->draft.output_rows[output] = row;
-    self->draft.samples[output] = (sample_request){
-        .seed = asked->seed,
-        .row = sampled ? row : -1,
-        .top_k = asked->top_k < self->limits.vocab_size ? (int32_t)asked->top_k : 0,
-        .top_p = asked->top_p,
-        .temperature = asked->temperature,
-        .top_count = (int32_t)asked->top_count,
-    };
-}
-
-static void map_pages(scheduler *self, sequence *item, int length) {
-    int first = item->slot * limits_page_stride(&self->limits);
-    for (; item->mapped_pages * self->limits.cache.page_tokens < length; item->mapped_pages++)
-        self->draft.updates[self->draft.header->updates++] =
-            (page_update){first + item->mapped_pages, item->claim.pages.items[item->mapped_pages]};
-}
-
-// The page of rows before `position`, in the run that is about to be added, also goes to a tap
-// slot.
-static int add_tap(scheduler *self, const sequence *item, int position) {
-    int slot = self->limits.slots + self->used_taps++, count = self->limits.cache.page_tokens;
-    batch_row *taps =
-        self->draft.taps + self->draft.header->rows + (position - item->planned) - count;
-    for (int i = 0; i < count; i++)
-        taps[i] = (batch_row){position - count + i, slot, i, count - 1 - i};
-    return slot;
-}
-
-// Adds the snapshots of a run that would go up to `end`. Gives its end, which is earlier if a
-// snapshot in its middle cannot be tapped.
-static int add_snapshots(scheduler *self, sequence *item, int end) {
-    plan_header *header = self->draft.header;
-    for (int row = 0; row < end - item->planned; row++)
-        self->draft.taps[header->rows + row] = (batch_row){.position = -1};
-    for (int at = item->planned; (at = cache_next_snapshot(&self->cache, &item->claim, at, end));) {
-        int snapshot = cache_take_snapshot(&self->cache, &item->claim, at);
-        if (snapshot == NO_BLOCK)
-            break;
-        if (self->used_taps == self->limits.tap_slots ||
-            at - item->planned < self->limits.cache.page_tokens)
-            end = at;
-        int slot = at == end ? item->slot : add_tap(self, item, at);
-        self->draft.saves[header->saves++] = (ring_copy){slot, snapshot, at};
-    }
-    return end;
-}
-
-// Adds the sequence's next rows, at most up to position `end`, for which it has pages.
 static void add_rows(scheduler *self, sequence *item, int end) {
-    plan_header *header = self->draft.header;
-    int first = item->planned;
-    end = add_snapshots(self, item, end);
-    bool samples = end >= item->prefill_end;
-    for (int position = first; position < end; position++) {
-        int32_t token =
-            position < item->prefill_end ? item->asked.tokens.items[position] : TOKEN_FROM_CURSOR;
-        int ahead = end - 1 - position, row = header->rows++;
-        self->draft.rows[row] =
-            (planned_row){token, {position, item->slot, position - first, ahead}};
-        if (ahead == 0 || self->limits.all_logits)
-            add_output(self, item, row, samples && ahead == 0);
-    }
-    if (samples) {
-        ARRAY_PUSH(&self->awaited[self->planned_steps % STEPS_IN_FLIGHT],
-                   (awaited_sample){item, header->outputs - 1});
-        item->in_flight++;
-    }
-    map_pages(self, item, end);
-    item->planned = end;
-    header->sequences++;
-    header->max_run = MAX(header->max_run, end - first);
-    header->max_length = MAX(header->max_length, end);
+    int output = draft_add_run(&self->draft, &self->cache, item, end);
+    if (output == NO_SAMPLE)
+        return;
+    ARRAY_PUSH(&self->awaited[self->planned_steps % STEPS_IN_FLIGHT],
+               (awaited_sample){item, output});
+    item->in_flight++;
 }
 
 // Its pages stay in the prefix cache for as long as nobody needs them, so little may be lost.
@@ -292,14 +221,9 @@ static bool admit(scheduler *self, sequence *item, int *cached_pages_left) {
     item->phase = SEQUENCE_RUNNING;
     item->slot = self->free_slots.items[--self->free_slots.count];
     item->prefill_end = length;
-    item->planned = hit.length;
-    item->mapped_pages = 0;
-    map_pages(self, item, hit.length);
     if (item->cached_tokens < 0)
         item->cached_tokens = (int)MIN(hit.length, item->asked.prompt_length);
-    if (hit.snapshot != NO_BLOCK)
-        self->draft.restores[self->draft.header->restores++] =
-            (ring_copy){item->slot, hit.snapshot, hit.length};
+    draft_resume(&self->draft, item, hit);
     return true;
 }
 
@@ -340,20 +264,11 @@ bool scheduler_plan(scheduler *self, void *plan) {
         return false;
     for (sequence *item = TAILQ_FIRST(&self->running.all); item; item = TAILQ_NEXT(item, link))
         share_progress(self, item);
-    plan_header *header = self->draft.header;
-    *header = (plan_header){.kind = PLAN_EAGER};
-    self->used_taps = 0;
+    draft_begin(&self->draft);
     plan_decoding(self);
     plan_prompts(self);
-    header->taps = self->used_taps ? header->rows : 0;
-    if (!header->rows)
+    if (!draft_write(&self->draft, plan))
         return false;
-    if (self->limits.graphs && header->max_run == 1) {
-        header->kind = PLAN_GRAPH;
-        header->rows = header->outputs = limits_bucket(&self->limits, header->sequences);
-        plan_pad(&self->draft, header->sequences, header->sequences);
-    }
-    plan_pack(&self->draft, plan);
     self->planned_steps++;
     return true;
 }
@@ -424,12 +339,16 @@ shoal_status scheduler_audit(const scheduler *self) {
 
 void scheduler_close(scheduler *self) {
     scheduler_cancel_all(self);
-    while (self->completed_steps < self->planned_steps)
-        scheduler_complete(self, NULL, NULL); // it has no living sequence to read a result for
-    for (int i = 0; i < STEPS_IN_FLIGHT; i++)
-        free(self->awaited[i].items);
+    for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
+        awaited_list *awaited = &self->awaited[i];
+        for (size_t sample = 0; sample < awaited->count; sample++) {
+            awaited->items[sample].owner->in_flight--;
+            free_if_unused(awaited->items[sample].owner);
+        }
+        free(awaited->items);
+    }
     cache_close(&self->cache);
     free(self->free_slots.items);
-    free(self->draft.header);
+    draft_close(&self->draft);
     free(self);
 }

@@ -82,7 +82,9 @@ void index_key_load(const vector_forms *forms, bool packed, const void *page, in
 }
 
 void index_query_round(float *values) {
+    row_round(values, INDEX_DIM, ELEMENT_BF16);
     hadamard(values);
+    row_round(values, INDEX_DIM, ELEMENT_BF16);
     for (int first = 0; first < INDEX_DIM; first += Q4_GROUP) {
         float scale = e2m1_group_scale(row_peak(values + first, Q4_GROUP));
         for (int i = first; i < first + Q4_GROUP; i++)

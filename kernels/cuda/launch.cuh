@@ -2,7 +2,8 @@
 //
 // Every kernel is a programmatic dependent launch: it may start while those before it still run.
 //  * Every kernel calls wait_for_inputs() in every block, before it writes any global memory
-//    (scratch included) and before it reads what an earlier kernel wrote.
+//    (scratch included) and before it reads what an earlier kernel wrote. A block with nothing to
+//    do may leave at once, and so make room, as long as another block waits.
 //  * A product (the kernels that stream weights in linear and experts) calls start_next() after
 //    that wait. Every other kernel calls it first of all, so that the next product's weights are on
 //    their way while the small kernels run.

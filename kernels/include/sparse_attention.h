@@ -18,6 +18,7 @@ enum {
     KV8_GROUP = 64,
     Q4_GROUP = 32,
     INDEX_PAGE_KEYS = SPARSE_PAGE_TOKENS / OVERLAP_RATIO,
+    MAX_ENTRY_PICKS = 2048,
 };
 
 // KV8. Unpacked, an entry is float[ENTRY_DIM].
@@ -89,7 +90,7 @@ typedef struct commit_rings_args {
 } commit_rings_args;
 
 // The indexer. With n = (position + 1) / ratio and y_h the queries rotated by position (packed:
-// then Q4 of their Hadamard transform), entry j < n scores
+// then Q4 of their Hadamard transform, which takes and gives BF16), entry j < n scores
 //   sum_h head_weights[h] * max(0, y_h . key_j) / sqrt(INDEX_DIM * heads).
 // picks gets the best min(n, pick_count) in rising order, then -1. Ties go to the lower j, and NaN
 // is the worst score. Padding rows pick nothing.
@@ -98,8 +99,8 @@ typedef struct select_entries_args {
     sparse_cache cache;
     tensor queries;      // heads * INDEX_DIM
     tensor head_weights; // F32 [heads], any width
-    int pick_count;
-    int32_t *picks; // [batch.count][pick_count]
+    int pick_count;      // up to MAX_ENTRY_PICKS
+    int32_t *picks;      // [batch.count][pick_count]
     // If set, the picks are imposed[min(position, imposed_rows - 1)]; any that is not below n is
     // -1.
     const int32_t *imposed;

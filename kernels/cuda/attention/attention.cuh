@@ -13,19 +13,35 @@ void tiled_paged_attention(device *dev, const paged_attention_args &args);
 
 // On tensor cores, for BF16 activations and a packed cache. The narrow form spreads a few rows
 // over many SMs; the wide one gives an SM a whole row.
-constexpr int NARROW_HEADS = 8, WIDE_HEADS = 64; // to a block
+constexpr int NARROW_HEADS = 16, WIDE_HEADS = 64; // to a block
 void narrow_sparse_attention(device *dev, const sparse_attention_args &args);
 void wide_sparse_attention(device *dev, const sparse_attention_args &args);
 
-// The indexer's scores for some adjacent rows of a batch, as ordered_key gives them. They are right
-// up to a positive factor, and written only for rows that have more entries than picks.
-struct score_slab {
-    uint32_t *keys; // [rows][stride]
-    int first_row, rows;
-    int stride; // a multiple of SCORE_TILE
+// Attention whose keys were dealt to several blocks, a tile at a time. A row has fixed_keys +
+// ((position + 1) >> shift) keys, and only the blocks that got a tile write their results.
+struct split_results {
+    int splits; // up to MOST_SPLITS
+    int tile, fixed_keys, shift;
+    int head_dim;      // a power of two, from 8 up
+    uint16_t *outputs; // F16 [rows][heads][splits][head_dim], each over its own keys alone
+    float *weights;    // [rows][heads][splits]: log2 of the softmax's denominator
 };
 
-constexpr int SCORE_TILE = 64;
+constexpr int MOST_SPLITS = 40;
+// Does nothing if there is one split, which writes the output itself.
+void merge_splits(device *dev, const batch &rows, const split_results &results, tensor output);
+
+// The indexer's scores for some adjacent rows of a batch, as keys in the scores' order: 1 for NaN,
+// and 0 from a row's last entry to the end of its tile. They are right up to a positive factor, and
+// written only for rows that have more entries than picks.
+struct score_slab {
+    uint32_t *keys; // [rows][stride]
+    int *arrivals;  // [rows][stride / PICK_CHUNK]: counters, which scoring clears for picking
+    int first_row, rows;
+    int stride; // a multiple of PICK_CHUNK
+};
+
+constexpr int SCORE_TILE = 64, PICK_CHUNK = 2 * MAX_ENTRY_PICKS;
 void score_entries(device *dev, const select_entries_args &args, const score_slab &slab);
 void pick_entries(device *dev, const select_entries_args &args, const score_slab &slab);
 
@@ -53,10 +69,12 @@ __device__ __forceinline__ size_t kv_offset(const batch &rows, const kv_cache &c
            cache.head_dim;
 }
 
-// (cos, sin). Angles reach a million radians, which the fast intrinsics cannot reduce.
+// (cos, sin). The angle is a float32 product, as in the references. It reaches a million radians,
+// so its whole turns are taken off in float64.
 __device__ __forceinline__ float2 turn_by(int position, float frequency) {
+    double turns = (double)((float)position * frequency) * (0.5 * M_1_PI);
     float2 turn;
-    sincosf((float)position * frequency, &turn.y, &turn.x);
+    sincospif(2 * (float)(turns - rint(turns)), &turn.y, &turn.x);
     return turn;
 }
 
@@ -67,11 +85,6 @@ __device__ __forceinline__ float2 rotate(float2 pair, float2 turn) {
 
 __device__ __forceinline__ float2 rotate_back(float2 pair, float2 turn) {
     return rotate(pair, {turn.x, -turn.y});
-}
-
-__device__ __forceinline__ uint32_t rotate_bf16(uint32_t pair, float2 turn) {
-    float2 turned = rotate(unpack_bf16(pair), turn);
-    return pack_bf16(turned.x, turned.y);
 }
 
 __device__ __forceinline__ float inverse_rms(float squares, int count, float epsilon) {

@@ -13,7 +13,7 @@ void cuda_sparse_attention(device *dev, const sparse_attention_args *args) {
     if (!args->cache.packed || args->queries.type != ELEMENT_BF16 ||
         args->output.type != ELEMENT_BF16)
         plain_sparse_attention(dev, *args);
-    else if (heads <= 2 * NARROW_HEADS || narrow_blocks <= 2 * multiprocessors(dev))
+    else if (heads <= 2 * NARROW_HEADS || narrow_blocks < 2 * multiprocessors(dev) - 8)
         narrow_sparse_attention(dev, *args);
     else
         wide_sparse_attention(dev, *args);
@@ -26,9 +26,11 @@ void cuda_select_entries(device *dev, const select_entries_args *args) {
     if (args->pick_count == 0)
         return;
     bool scored = !args->imposed && most_entries > args->pick_count;
-    score_slab slab = {nullptr, 0, 0, scored ? ROUND_UP(most_entries, SCORE_TILE) : SCORE_TILE};
+    score_slab slab = {};
+    slab.stride = scored ? ROUND_UP(most_entries, PICK_CHUNK) : PICK_CHUNK;
     size_t stride = slab.stride, keys = MAX(MIN(rows * stride, SLAB_KEYS), stride);
-    if (scored && !SCRATCH(dev, {&slab.keys, keys * sizeof(uint32_t)}))
+    if (scored && !SCRATCH(dev, {&slab.keys, keys * sizeof(uint32_t)},
+                           {&slab.arrivals, keys / PICK_CHUNK * sizeof(int)}))
         return;
     for (; slab.first_row < rows; slab.first_row += slab.rows) {
         slab.rows = MIN((int)MIN(keys / stride, SLAB_ROWS), rows - slab.first_row);

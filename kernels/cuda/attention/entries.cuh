@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention.cuh"
-#include "cuda/cluster.cuh"
 #include "instructions.cuh"
 
 constexpr int CODED_DIM = ENTRY_DIM - ROTARY_DIM;
@@ -19,11 +18,19 @@ __device__ __forceinline__ char *window_entry(const sparse_cache &cache, int slo
     return entry_at(cache, cache.window, (size_t)slot * WINDOW_SLOTS + position % WINDOW_SLOTS);
 }
 
+// log2 of the entries in a page.
+__device__ __forceinline__ int page_shift(const sparse_cache &cache) {
+    return __ffs(SPARSE_PAGE_TOKENS) - __ffs(cache.ratio);
+}
+
+__device__ __forceinline__ char *entry_in_page(const sparse_cache &cache, size_t page, int index) {
+    int shift = page_shift(cache);
+    return entry_at(cache, cache.attention.pages, (page << shift) + (index & ((1 << shift) - 1)));
+}
+
 __device__ __forceinline__ char *compressed_entry(const batch &rows, const sparse_cache &cache,
                                                   int slot, int index) {
-    int shift = __ffs(SPARSE_PAGE_TOKENS) - __ffs(cache.ratio); // log2 of the entries in a page
-    size_t page = load_page(rows, slot, index >> shift);
-    return entry_at(cache, cache.attention.pages, (page << shift) + (index & ((1 << shift) - 1)));
+    return entry_in_page(cache, load_page(rows, slot, index >> page_shift(cache)), index);
 }
 
 __device__ __forceinline__ char *index_page(const sparse_cache &cache, int page) {
@@ -47,20 +54,29 @@ struct entry_list {
           complete(complete_entries(args.cache, row.position)),
           length(WINDOW + (args.picks ? args.pick_count : complete)) {}
 
-    // Null where the place is empty. Picks are read only for places past the window.
+    // Null where the place is empty.
     __device__ const char *operator[](int place) const {
-        if (place < WINDOW) {
-            if (place <= row.back)
-                return entry_at(args.cache, args.cache.fresh, row_index - place);
-            return place <= row.position ? window_entry(args.cache, row.slot, row.position - place)
-                                         : nullptr;
-        }
-        if (place >= length)
+        int index = index_at(place);
+        return holds(index) ? compressed_entry(args.batch, args.cache, row.slot, index)
+                            : in_window(place);
+    }
+
+    // The compressed entry at a place, if the row holds() it.
+    __device__ int index_at(int place) const {
+        if (place < WINDOW || place >= length)
+            return -1;
+        return args.picks ? pick(place - WINDOW) : place - WINDOW;
+    }
+
+    __device__ bool holds(int index) const {
+        return (unsigned)index < (unsigned)complete;
+    }
+
+    __device__ const char *in_window(int place) const {
+        if (place >= WINDOW || place > row.position)
             return nullptr;
-        int index = args.picks ? pick(place - WINDOW) : place - WINDOW;
-        return index >= 0 && index < complete
-                   ? compressed_entry(args.batch, args.cache, row.slot, index)
-                   : nullptr;
+        return place <= row.back ? entry_at(args.cache, args.cache.fresh, row_index - place)
+                                 : window_entry(args.cache, row.slot, row.position - place);
     }
 
     __device__ int pick(int number) const {
@@ -68,35 +84,54 @@ struct entry_list {
     }
 };
 
-// A pair of BF16 that are both 2^(code - 127 + shift), or infinite if that is too large.
-__device__ __forceinline__ uint32_t scale_pair(uint32_t code, uint32_t shift) {
-    return min(code + shift, 255u) * 0x00800080u;
+// Sixteen adjacent elements of an entry or a query. The tensor cores get them as F16, which one
+// instruction makes from E4M3, and which holds normed vectors exactly but for their least elements.
+struct slice {
+    uint32_t pairs[8];
+};
+
+// `scale` is an E8M0 code.
+__device__ __forceinline__ slice slice_of_codes(uint4 codes, uint32_t scale) {
+    __half2 factors = __float2half2_rn(__uint_as_float(scale << 23));
+    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
+    slice made;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        __half2 pair = __nv_cvt_fp8x2_to_halfraw2(words[i / 2] >> i % 2 * 16, __NV_E4M3);
+        made.pairs[i] = same_bits<uint32_t>(__hmul2(pair, factors));
+    }
+    return made;
 }
 
-// Sixteen E4M3 codes times their E8M0 scale, as BF16 pairs. A code's bits, moved into a BF16's
-// fields, are its value times 2^-120, subnormals included; so this is exact for groups whose peak
-// is at most 57,344, and entries are normed.
-__device__ __forceinline__ void unpack_codes(uint4 codes, uint32_t scale, uint4 &low, uint4 &high) {
-    uint32_t factors = scale_pair(scale, 120);
-    auto pair = [&](uint32_t word, uint32_t selectors) {
-        return multiply_bf16(permute_bytes(word, selectors) << 4 & 0x87f087f0u, factors);
-    };
-    constexpr uint32_t FIRST = 0x9180, SECOND = 0xb3a2; // two bytes, each extended by its sign
-    low = {pair(codes.x, FIRST), pair(codes.x, SECOND), pair(codes.y, FIRST),
-           pair(codes.y, SECOND)};
-    high = {pair(codes.z, FIRST), pair(codes.z, SECOND), pair(codes.w, FIRST),
-            pair(codes.w, SECOND)};
+// From BF16; `change` is given each pair as floats, and its number.
+template <typename Change>
+__device__ __forceinline__ slice slice_of_bf16(uint4 low, uint4 high, Change change) {
+    const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    slice made;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        float2 pair = change(unpack_bf16(words[i]), i);
+        made.pairs[i] = pack_f16(pair.x, pair.y);
+    }
+    return made;
 }
 
-__device__ __forceinline__ float add_squares(float sum, uint4 pairs) {
-    float4 low = unpack_bf16(uint2{pairs.x, pairs.y}), high = unpack_bf16(uint2{pairs.z, pairs.w});
-    return sum + dot(low, low) + dot(high, high);
+__device__ __forceinline__ slice slice_of_bf16(uint4 low, uint4 high) {
+    return slice_of_bf16(low, high, [](float2 pair, int) { return pair; });
 }
 
-// Four pairs; `turns` begins at the first one's.
-__device__ __forceinline__ uint4 rotate_bf16(uint4 pairs, const float2 *turns) {
-    return {rotate_bf16(pairs.x, turns[0]), rotate_bf16(pairs.y, turns[1]),
-            rotate_bf16(pairs.z, turns[2]), rotate_bf16(pairs.w, turns[3])};
+// A query keeps its length, and logit_scale() divides by it. `turns` begins at the first pair's.
+template <bool Rotated>
+__device__ __forceinline__ slice slice_of_query(uint4 low, uint4 high, const float2 *turns,
+                                                float2 &squares) {
+    return slice_of_bf16(low, high, [&](float2 pair, int i) {
+        squares = {fmaf(pair.x, pair.x, squares.x), fmaf(pair.y, pair.y, squares.y)};
+        return Rotated ? rotate(pair, turns[i]) : pair;
+    });
+}
+
+__device__ __forceinline__ float logit_scale(float squares, float epsilon) {
+    return ENTRY_LOGIT_SCALE * rsqrtf(squares / ENTRY_DIM + epsilon);
 }
 
 // The turns of elements column .. column + 3 of a vector of `width`: none before its rotary part.
@@ -122,42 +157,24 @@ struct quad_turn {
     }
 };
 
-// The Hadamard transform of INDEX_DIM elements, of which adjacent lanes hold `Count` each.
-template <int Count>
-__device__ __forceinline__ void hadamard(float (&values)[Count]) {
+constexpr float HADAMARD_SCALE = 0.08838834764831845f; // 1 / sqrt(INDEX_DIM)
+
+// The Hadamard transform of INDEX_DIM elements, of which a warp's lanes hold four each.
+__device__ __forceinline__ float4 hadamard(float4 v) {
+    float4 pairs = {v.x + v.y, v.x - v.y, v.z + v.w, v.z - v.w};
+    float values[] = {pairs.x + pairs.z, pairs.y + pairs.w, pairs.x - pairs.z, pairs.y - pairs.w};
 #pragma unroll
-    for (int step = 1; step < Count; step *= 2)
-#pragma unroll
-        for (int i = 0; i < Count; i++)
-            if (!(i & step)) {
-                float first = values[i], second = values[i + step];
-                values[i] = first + second;
-                values[i + step] = first - second;
-            }
-#pragma unroll
-    for (int step = 1; step < INDEX_DIM / Count; step *= 2) {
+    for (int step = 1; step < WARP; step *= 2) {
         float sign = threadIdx.x & step ? -1.0f : 1.0f;
 #pragma unroll
-        for (int i = 0; i < Count; i++)
-            values[i] = fmaf(sign, values[i], __shfl_xor_sync(ALL_LANES, values[i], step));
+        for (float &value : values)
+            value = fmaf(sign, value, __shfl_xor_sync(ALL_LANES, value, step));
     }
-#pragma unroll
-    for (int i = 0; i < Count; i++)
-        values[i] *= 0.08838834764831845f; // 1 / sqrt(INDEX_DIM)
+    return HADAMARD_SCALE * float4{values[0], values[1], values[2], values[3]};
 }
 
-// The same for a warp that holds four elements a lane, and then the scale of the lane's Q4 group.
-__device__ __forceinline__ float hadamard_and_scale(float4 &v) {
-    float values[] = {v.x, v.y, v.z, v.w};
-    hadamard(values);
-    v = {values[0], values[1], values[2], values[3]};
+// The scale of the lane's Q4 group in such a vector.
+__device__ __forceinline__ float q4_scale(float4 v) {
     return e2m1_group_scale(warp_max<Q4_GROUP / 4>(
         fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)))));
-}
-
-// `value` as Q4 holds it in a group of this scale. E2M1's step is half the power of two below the
-// value, or half the scale; adding a number whose last bit has that weight does the rounding.
-__device__ __forceinline__ float round_to_q4(float value, float scale) {
-    float power = fmaxf(__uint_as_float(__float_as_uint(value) & 0x7f800000u), scale);
-    return fmaf(power, -0x1.8p22f, fmaf(power, 0x1.8p22f, value));
 }

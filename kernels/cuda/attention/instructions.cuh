@@ -1,7 +1,7 @@
 // The PTX that only attention uses.
 #pragma once
 
-#include "cuda/primitives.cuh"
+#include "cuda/barrier.cuh"
 
 __device__ __forceinline__ float fast_exp2(float value) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
@@ -14,14 +14,33 @@ __device__ __forceinline__ float relu(float value) {
     return value;
 }
 
-// prmt: unlike __byte_perm, a selector with its top bit set spreads the byte's sign.
-__device__ __forceinline__ uint32_t permute_bytes(uint32_t word, uint32_t selectors) {
-    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selectors));
-    return word;
+template <typename To, typename From>
+__device__ __forceinline__ To same_bits(From value) {
+    static_assert(sizeof(To) == sizeof(From));
+    To result;
+    memcpy(&result, &value, sizeof result);
+    return result;
+}
+
+__device__ __forceinline__ uint32_t pack_f16(float low, float high) {
+    return same_bits<uint32_t>(__floats2half2_rn(low, high));
+}
+
+__device__ __forceinline__ float2 unpack_f16(uint32_t pair) {
+    return __half22float2(same_bits<__half2>(pair));
 }
 
 __device__ __forceinline__ void prefetch_to_l2(const void *from, uint32_t bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// copy_bulk for what other blocks read too, and so should stay in L2.
+__device__ __forceinline__ void copy_bulk_kept(void *to, const void *from, uint32_t bytes,
+                                               mbarrier &done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+                 "l"(from), "r"(bytes), "r"(shared_address(&done))
+                 : "memory");
 }
 
 // copy_async<16>, or sixteen zeros.
@@ -35,4 +54,11 @@ __device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void *from
 __device__ __forceinline__ uint32_t transpose_fragment(uint32_t pair) {
     asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     return pair;
+}
+
+// The reverse of load_fragments.
+__device__ __forceinline__ void store_fragments(uint32_t to, uint4 pairs) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+                 "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+                 : "memory");
 }

@@ -12,16 +12,11 @@ namespace {
 constexpr int WARPS = 4, THREADS = WARPS * WARP;
 constexpr int TILE = 16 * WARPS, STAGES = 2;
 constexpr int DECODE_QUERIES = 16, PREFILL_QUERIES = 16 * WARPS;
-constexpr int MOST_SPLITS = 2 * WARP;
 
 struct tiling {
     int group; // heads to a KV head
     int rows;  // to a block
-    int splits;
-    // If there are splits, each [row][head][split]: unscaled sums, and (largest logit, total
-    // weight).
-    float *sums;
-    float2 *weights;
+    split_results split;
 };
 
 // Rows are padded so that ldmatrix meets no bank conflict.
@@ -160,14 +155,17 @@ __device__ void merge_warps(const paged_attention_args &args, const tiling &plan
             sum = sum + share * *reinterpret_cast<float4 *>(&results.sums[other][query][column]);
         }
         query_place at = locate(query);
-        if (plan.splits == 1) {
-            store4(args.output, at.row, at.head * Dim + column, __fdividef(1, total) * sum);
+        sum = __fdividef(1, total) * sum;
+        if (gridDim.z == 1) {
+            store4(args.output, at.row, at.head * Dim + column, sum);
             continue;
         }
-        size_t index = (at.row * gridDim.y * plan.group + at.head) * plan.splits + blockIdx.z;
-        *reinterpret_cast<float4 *>(plan.sums + index * Dim + column) = sum;
+        // A row before the block's last may have no key here, and then no one reads this.
+        size_t index = (at.row * gridDim.y * plan.group + at.head) * gridDim.z + blockIdx.z;
+        *reinterpret_cast<uint2 *>(plan.split.outputs + index * Dim +
+                                   column) = {pack_f16(sum.x, sum.y), pack_f16(sum.z, sum.w)};
         if (column == 0)
-            plan.weights[index] = {peak, total};
+            plan.split.weights[index] = peak + __log2f(total);
     }
 }
 
@@ -181,9 +179,10 @@ __global__ void __launch_bounds__(THREADS, 3) attend_tiled(paged_attention_args 
     int row_index = gridDim.x - 1 - blockIdx.x; // the longest first
     batch_row row = load_row(args.batch, row_index);
     int rows = min(plan.rows, row.ahead + 1), queries = rows * plan.group;
-    int last = row.position + rows - 1, first = blockIdx.z * TILE, step = plan.splits * TILE;
+    int last = row.position + rows - 1, first = blockIdx.z * TILE, step = gridDim.z * TILE;
     if (row.position < 0 || row.back % plan.rows || first > last) {
-        wait_for_inputs();
+        if (blockIdx.z == 0)
+            wait_for_inputs();
         return;
     }
     auto locate = [&](int query) {
@@ -258,54 +257,27 @@ __global__ void __launch_bounds__(THREADS, 3) attend_tiled(paged_attention_args 
     }
 }
 
-// A block has one head of one row, and a thread one element. All loads leave together.
-__global__ void merge_splits(paged_attention_args args, tiling plan) {
-    start_next();
-    int position = load_row(args.batch, blockIdx.x).position;
-    wait_for_inputs();
-    if (position < 0)
-        return;
-    int used = min(plan.splits, position / TILE + 1), lane = threadIdx.x % WARP;
-    size_t first = ((size_t)blockIdx.x * gridDim.y + blockIdx.y) * plan.splits;
-    float2 weights[MOST_SPLITS / WARP];
-    float sums[MOST_SPLITS];
-#pragma unroll
-    for (int i = 0; i < MOST_SPLITS / WARP; i++)
-        weights[i] =
-            i * WARP + lane < used ? plan.weights[first + i * WARP + lane] : float2{NO_LOGIT, 0};
-    const float *column = plan.sums + first * blockDim.x + threadIdx.x;
-#pragma unroll
-    for (int split = 0; split < MOST_SPLITS; split++)
-        sums[split] = split < used ? column[split * blockDim.x] : 0;
-    float peak = warp_max(fmaxf(weights[0].x, weights[1].x)), sum = 0;
-    float shares[] = {fast_exp2(weights[0].x - peak), fast_exp2(weights[1].x - peak)};
-    float total = warp_sum(shares[0] * weights[0].y + shares[1] * weights[1].y);
-#pragma unroll
-    for (int split = 0; split < MOST_SPLITS; split++)
-        sum += __shfl_sync(ALL_LANES, shares[split / WARP], split % WARP) * sums[split];
-    tensor_store(args.output, blockIdx.x, blockIdx.y * blockDim.x + threadIdx.x, sum / total);
-}
-
 template <int Dim>
 void launch_tiled(device *dev, const paged_attention_args &args) {
     int heads = args.queries.width / Dim, kv_heads = args.cache.kv_heads, rows = args.batch.count;
-    tiling plan = {heads / kv_heads, 0, 1, nullptr, nullptr};
+    tiling plan = {heads / kv_heads, 0, {1, TILE, 0, 0, Dim, nullptr, nullptr}};
     bool decode = args.batch.max_run <= RING_SLACK && plan.group <= DECODE_QUERIES;
     plan.rows = (decode ? DECODE_QUERIES : PREFILL_QUERIES) / plan.group;
     // The scratch is what the most blocks would need, so that it never falls as the batch grows.
     int most_blocks = 3 * multiprocessors(dev);
     size_t partials = (size_t)most_blocks * plan.group;
-    if (!SCRATCH(dev, {&plan.sums, partials * Dim * sizeof(float)},
-                 {&plan.weights, partials * sizeof(float2)}))
+    if (!SCRATCH(dev, {&plan.split.outputs, partials * Dim * sizeof(uint16_t)},
+                 {&plan.split.weights, partials * sizeof(float)}))
         return;
     if (decode) {
-        int most = MIN(MOST_SPLITS, CEIL_DIV(args.batch.max_length, TILE));
-        plan.splits = MAX(MIN(most_blocks / (rows * kv_heads), most), 1);
+        // One sequence gets a block an SM, which is all that fits beside a product.
+        int most = MIN(multiprocessors(dev) / kv_heads, CEIL_DIV(args.batch.max_length, TILE));
+        plan.split.splits = MAX(MIN(most_blocks / (rows * kv_heads), MIN(most, MOST_SPLITS)), 1);
     }
     launch(dev, decode ? attend_tiled<Dim, true> : attend_tiled<Dim, false>,
-           {dim3(rows, kv_heads, plan.splits), THREADS, STAGES * sizeof(stage<Dim>)}, args, plan);
-    if (plan.splits > 1)
-        launch(dev, merge_splits, {dim3(rows, heads), Dim}, args, plan);
+           {dim3(rows, kv_heads, plan.split.splits), THREADS, STAGES * sizeof(stage<Dim>)}, args,
+           plan);
+    merge_splits(dev, args.batch, plan.split, args.output);
 }
 
 } // namespace

@@ -1,4 +1,4 @@
-// wgmma.m64n64k16 on BF16, with operands in panels.
+// wgmma on 16-bit elements, with operands in panels.
 #pragma once
 
 #include "cuda/warpgroup.cuh"
@@ -12,17 +12,14 @@ struct alignas(1024) panel {
         return chunks[row][index ^ (row & 7)];
     }
 
-    // The descriptor of a step of 16 in a sum over the columns, or over the rows.
+    // The descriptor of a step of 16 in a sum over the columns.
     __device__ uint64_t columns(int step) const {
-        return describe(32 * step);
+        return describe_swizzled(shared_address(this)) + (32 * step >> 4);
     }
 
+    // And in a sum over the rows, of this panel and those after it.
     __device__ uint64_t rows(int step) const {
-        return describe(16 * 128 * step);
-    }
-
-    __device__ uint64_t describe(uint32_t offset) const {
-        return describe_swizzled(shared_address(this)) + (offset >> 4);
+        return describe_swizzled(shared_address(this), sizeof(panel)) + (16 * 128 * step >> 4);
     }
 };
 
@@ -30,24 +27,37 @@ struct alignas(1024) panel {
 // 16 * w + 8 * i + g and column 8 * j + 2 * t + e.
 using panel_sums = float[32];
 
-#define PANEL_SUMS                                                                                 \
-    "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "  \
-    "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}"
-#define ALL_SUMS(s) SIXTEEN_SUMS(s, 0), SIXTEEN_SUMS(s, 16)
+#define TEN_OPERANDS(n)                                                                            \
+    "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n         \
+    "8, %" #n "9, "
+#define THIRTY_OPERANDS TEN_OPERANDS() TEN_OPERANDS(1) TEN_OPERANDS(2)
+#define PANEL_SUMS(s, i) SIXTEEN_SUMS(s, i), SIXTEEN_SUMS(s, i + 16)
 
-// sums += a b, where `a` is in mma's fragments and `b` is from rows() if OverRows, else columns().
-template <bool OverRows>
-__device__ __forceinline__ void multiply_panel(panel_sums &sums, uint4 a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " PANEL_SUMS
-                 ", {%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
-                 : ALL_SUMS(sums)
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(OverRows ? 1 : 0));
+// sums = a b, or += if `adding`, in BF16. `a` is in mma's fragments and `b` is from columns().
+__device__ __forceinline__ void multiply_fragments(panel_sums &sums, uint4 a, uint64_t b,
+                                                   bool adding) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %37, 0; "
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" THIRTY_OPERANDS
+                 "%30, %31}, {%32, %33, %34, %35}, %36, p, 1, 1, 0; }"
+                 : PANEL_SUMS(sums, 0)
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"((int)adding));
 }
 
-// Both are from columns().
-__device__ __forceinline__ void multiply_panels(panel_sums &sums, uint64_t a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " PANEL_SUMS
-                 ", %32, %33, 1, 1, 1, 0, 0;"
-                 : ALL_SUMS(sums)
-                 : "l"(a), "l"(b));
+// The same in F16, with both from columns().
+__device__ __forceinline__ void multiply_panels(panel_sums &sums, uint64_t a, uint64_t b,
+                                                bool adding) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %34, 0; "
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" THIRTY_OPERANDS
+                 "%30, %31}, %32, %33, p, 1, 1, 0, 0; }"
+                 : PANEL_SUMS(sums, 0)
+                 : "l"(a), "l"(b), "r"((int)adding));
+}
+
+// sums += a b in F16, where `a` is from columns() and `b` from rows() of two panels.
+__device__ __forceinline__ void multiply_two_panels(float (&sums)[64], uint64_t a, uint64_t b) {
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" THIRTY_OPERANDS TEN_OPERANDS(3)
+            TEN_OPERANDS(4) TEN_OPERANDS(5) "%60, %61, %62, %63}, %64, %65, 1, 1, 1, 0, 1;"
+        : PANEL_SUMS(sums, 0), PANEL_SUMS(sums, 32)
+        : "l"(a), "l"(b));
 }

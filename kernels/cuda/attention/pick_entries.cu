@@ -1,184 +1,179 @@
 // The indexer's picks: an exact radix selection of each row's best scores.
 //
-// Histograms of the keys' digits, from the top, narrow down the worst key that is picked. Each warp
-// owns a run of the row, so the picks come out in rising order, and ties go to the lower index,
-// whatever the timing. A long row is shared by a cluster.
+// A block holds PICK_CHUNK keys in its registers. Histograms of their digits, from the top, narrow
+// down the worst key that is picked. Threads hold the keys in order, so the picks come out rising
+// and ties go to the lower index, whatever the timing.
+//
+// A longer row is a tournament. A chunk's winners take the place of its scores, and the last block
+// to finish among a few neighbours chooses again from all their winners.
 #include "entries.cuh"
 
 namespace {
 
-constexpr int THREADS = 512, WARPS = THREADS / WARP;
+constexpr int THREADS = 512, WARPS = THREADS / WARP, EACH = PICK_CHUNK / THREADS;
 constexpr int BINS = 4 * THREADS, DIGIT_BITS = 11;
-constexpr int WARP_KEYS = 4 * WARP; // read at once
-constexpr int CLUSTER = 8;
-constexpr int LONG_ROW = 8192; // below this, a cluster's barriers cost more than it saves
-static_assert(BINS == 1 << DIGIT_BITS);
+static_assert(BINS == 1 << DIGIT_BITS && EACH == 8);
 
 struct workspace {
-    // Alternate digits use alternate histograms, as other blocks may still be reading the last.
-    alignas(16) int histograms[2][BINS];
-    int warp_totals[WARPS];
-    int2 warp_counts[WARPS]; // keys above the threshold, and at it
-    int digit, above, within;
+    alignas(16) int histogram[BINS]; // zero between uses
+    int4 found;                      // a digit, and the counts above and within it
+    int warp_totals[WARPS], warp_counts[WARPS];
+    bool last;
 };
 
-// Keys with (key >> shift) above `prefix` are picked, and the first `wanted` that equal it.
-struct threshold {
-    uint32_t prefix;
-    int shift, wanted;
-};
+using eight = uint32_t[EACH];
 
-// The keys of one warp, and the blocks that have the rest of the row.
-struct share {
-    const uint32_t *keys;
-    int first, end;
-    int block, blocks;
-
-    // visit(index of the first, four keys, how many of them are in the row), by all lanes alike.
-    template <typename Visit>
-    __device__ void for_each(Visit visit) const {
-        constexpr int AT_ONCE = 4;
-        for (int start = first; start < end; start += AT_ONCE * WARP_KEYS) {
-            int index = start + 4 * (threadIdx.x % WARP);
-            uint4 quads[AT_ONCE];
-#pragma unroll
-            for (int i = 0; i < AT_ONCE; i++)
-                quads[i] = index + i * WARP_KEYS < end
-                               ? *reinterpret_cast<const uint4 *>(keys + index + i * WARP_KEYS)
-                               : uint4{};
-#pragma unroll
-            for (int i = 0; i < AT_ONCE; i++, index += WARP_KEYS) {
-                if (start + i * WARP_KEYS >= end)
-                    break;
-                uint32_t four[] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
-                visit(index, four, end - index);
-            }
-        }
+__device__ void load_eight(eight &to, const uint32_t *from, bool present) {
+    uint4 quads[2] = {};
+    if (present) {
+        quads[0] = __ldcg(reinterpret_cast<const uint4 *>(from));
+        quads[1] = __ldcg(reinterpret_cast<const uint4 *>(from) + 1);
     }
-
-    __device__ void sync() const {
-        if (blocks > 1)
-            sync_cluster();
-        else
-            __syncthreads();
-    }
-
-    template <typename T>
-    __device__ T read_from(int other, const T *own) const {
-        return *in_block(own, other);
-    }
-};
+    memcpy(to, quads, sizeof to);
+}
 
 // The sum over this lane and those below.
 __device__ int running_sum(int value) {
 #pragma unroll
-    for (int step = 1; step < WARP; step *= 2) {
-        int below = __shfl_up_sync(ALL_LANES, value, step);
-        if (threadIdx.x % WARP >= step)
-            value += below;
-    }
+    for (int step = 1; step < WARP; step *= 2)
+        asm volatile("{ .reg .pred p; .reg .b32 below; shfl.sync.up.b32 below|p, %0, %1, 0, -1; "
+                     "@p add.s32 %0, %0, below; }"
+                     : "+r"(value)
+                     : "r"(step));
     return value;
 }
 
-// Sets space.digit to the bin of the wanted-th largest key, with the counts above and within it.
-__device__ void find_digit(const share &own, workspace &space, const int *histogram, int wanted) {
-    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    int lowest = BINS - 4 - 4 * threadIdx.x;
-    auto *four_bins = reinterpret_cast<const int4 *>(histogram + lowest);
-    int4 sum = {};
-    if (own.blocks == 1)
-        sum = *four_bins;
-    else
-#pragma unroll
-        for (int block = 0; block < CLUSTER; block++) {
-            int4 more = own.read_from(block, four_bins);
-            sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
-        }
-    int counts[] = {sum.x, sum.y, sum.z, sum.w}, total = sum.x + sum.y + sum.z + sum.w;
-    int above = running_sum(total);
+// The sum of `value` over the threads before this one.
+__device__ int sum_before(int value, int (&of_warp)[WARPS]) {
+    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, through = running_sum(value);
     if (lane == WARP - 1)
-        space.warp_totals[warp] = above;
+        of_warp[warp] = through;
     __syncthreads();
-    above += __reduce_add_sync(ALL_LANES, lane < warp ? space.warp_totals[lane] : 0) - total;
-#pragma unroll
-    for (int i = 3; i >= 0; i--) {
-        if (above < wanted && wanted <= above + counts[i]) {
-            space.digit = lowest + i;
-            space.above = above;
-            space.within = counts[i];
-        }
-        above += counts[i];
-    }
+    return through - value + __reduce_add_sync(ALL_LANES, lane < warp ? of_warp[lane] : 0);
 }
 
-__device__ threshold find_threshold(const share &own, workspace &space, int pick_count) {
-    threshold limit = {0, 32, pick_count};
-#pragma unroll 1
-    for (int pass = 0; limit.shift > 0; pass++) {
-        int bits = min(DIGIT_BITS, limit.shift), *histogram = space.histograms[pass % 2];
-        limit.shift -= bits;
-        own.for_each([&](int, const uint32_t(&keys)[4], int present) {
+// The bin of the wanted-th largest key.
+__device__ int4 find_digit(workspace &space, int wanted) {
+    int lowest = BINS - 4 - 4 * threadIdx.x;
+    int4 &bins = *reinterpret_cast<int4 *>(space.histogram + lowest), own = bins;
+    bins = {};
+    int counts[] = {own.x, own.y, own.z, own.w}, total = own.x + own.y + own.z + own.w;
+    int above = sum_before(total, space.warp_totals);
+    if (above < wanted && wanted <= above + total) {
+        int4 found = {lowest + 3, above, counts[3], 0};
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                uint32_t digit = (keys[i] >> limit.shift) - (limit.prefix << bits);
-                if (i < present && digit < 1u << bits)
-                    atomicAdd(&histogram[digit], 1);
-            }
-        });
-        own.sync();
-        reinterpret_cast<int4 *>(space.histograms[(pass + 1) % 2])[threadIdx.x] = {};
-        find_digit(own, space, histogram, limit.wanted);
+        for (int i = 2; i >= 0; i--) {
+            above += counts[i + 1];
+            found = above < wanted ? int4{lowest + i, above, counts[i], 0} : found;
+        }
+        space.found = found;
+    }
+    __syncthreads();
+    return space.found;
+}
+
+// Calls keep(i, place) for each of the thread's keys that is among the block's best `wanted`. At
+// least that many are not 0, which stands for no key.
+template <typename Keep>
+__device__ void choose(workspace &space, const eight &keys, int wanted, Keep keep) {
+    // The worst pick is in low .. low + span, and `wanted` of those keys are picked.
+    uint32_t low = 0, span = ~0u;
+#pragma unroll 1
+    for (int shift = 32; shift > 0;) {
+        shift = max(shift - DIGIT_BITS, 0);
+        if (keys[0])
+#pragma unroll
+            for (uint32_t key : keys)
+                if (key - low <= span)
+                    atomicAdd(&space.histogram[(key - low) >> shift], 1);
         __syncthreads();
-        limit.prefix = limit.prefix << bits | space.digit;
-        limit.wanted -= space.above;
-        if (limit.wanted == space.within)
+        int4 found = find_digit(space, wanted);
+        low += (uint32_t)found.x << shift;
+        span = (1u << shift) - 1;
+        wanted -= found.y;
+        if (wanted == found.z)
             break;
     }
-    return limit;
+    constexpr int WITHIN = 1 << 16; // counts have those above the span in their lower half
+    int counts = 0;
+#pragma unroll
+    for (uint32_t key : keys)
+        counts += key > low + span ? 1 : key >= low ? WITHIN : 0;
+    int before = sum_before(counts, space.warp_counts);
+    int place = before % WITHIN + min(before / WITHIN, wanted), left = wanted - before / WITHIN;
+    if (counts)
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            bool above = keys[i] > low + span, kept = above || (keys[i] >= low && left > 0);
+            if (kept)
+                keep(i, place);
+            place += kept;
+            left -= kept && !above;
+        }
 }
 
-__device__ void write_picks(const share &own, workspace &space, threshold limit, int32_t *picks) {
-    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    // Of four keys: those above the threshold, and in the upper half those at it.
-    auto tally = [&](const uint32_t(&keys)[4], int present) {
-        int counts = 0;
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            if (uint32_t prefix = keys[i] >> limit.shift; i < present)
-                counts += prefix > limit.prefix ? 1 : prefix == limit.prefix ? 1 << 16 : 0;
-        return counts;
-    };
-    int2 counts = {};
-    own.for_each([&](int, const uint32_t(&keys)[4], int present) {
-        int both = __reduce_add_sync(ALL_LANES, tally(keys, present));
-        counts = {counts.x + (both & 0xffff), counts.y + (both >> 16)};
-    });
-    if (lane == 0)
-        space.warp_counts[warp] = counts;
-    own.sync();
-
-    counts = lane < warp ? space.warp_counts[lane] : int2{};
-    for (int i = lane; i < own.block * WARPS; i += WARP) {
-        int2 more = own.read_from(i / WARPS, &space.warp_counts[i % WARPS]);
-        counts = {counts.x + more.x, counts.y + more.y};
+// What the block stored is seen by the one for which this is true.
+__device__ bool is_last_to_arrive(workspace &space, int *arrivals, int expected) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        space.last = atomicAdd(arrivals, 1) == expected - 1;
+        __threadfence();
     }
-    int2 before = {__reduce_add_sync(ALL_LANES, counts.x), __reduce_add_sync(ALL_LANES, counts.y)};
-    own.for_each([&](int index, const uint32_t(&keys)[4], int present) {
-        int both = tally(keys, present), through = running_sum(both);
-        int above = before.x + ((through - both) & 0xffff),
-            at = before.y + ((through - both) >> 16);
+    __syncthreads();
+    return space.last;
+}
+
+struct scored_row {
+    uint32_t *keys;
+    int *arrivals;
+    int32_t *picks;
+    int count, pick_count;
+};
+
+// Takes a chunk through the tournament. Winners are padded with zeros to a multiple of EACH, and
+// their indices are MAX_ENTRY_PICKS after their keys.
+__device__ void compete(workspace &space, const scored_row &row, int first) {
+    int chunks = CEIL_DIV(row.count, PICK_CHUNK),
+        span = 1; // it stands for chunks first .. first + span - 1
+    int start = first * PICK_CHUNK + EACH * threadIdx.x;
+    eight keys, indices;
+    load_eight(keys, row.keys + start, start < row.count);
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            uint32_t prefix = keys[i] >> limit.shift;
-            if (i < present &&
-                (prefix > limit.prefix || (prefix == limit.prefix && at < limit.wanted)))
-                picks[above + min(at, limit.wanted)] = index + i;
-            above += prefix > limit.prefix;
-            at += prefix == limit.prefix;
-        }
-        both = __shfl_sync(ALL_LANES, through, WARP - 1);
-        before = {before.x + (both & 0xffff), before.y + (both >> 16)};
-    });
+    for (int i = 0; i < EACH; i++)
+        indices[i] = start + i;
+    for (;;) {
+        bool final = span >= chunks;
+        int wanted = min(row.pick_count, row.count - first * PICK_CHUNK);
+        uint32_t *winners = row.keys + first * PICK_CHUNK;
+        uint32_t *winner_indices =
+            final ? reinterpret_cast<uint32_t *>(row.picks) : winners + MAX_ENTRY_PICKS;
+        choose(space, keys, wanted, [&](int i, int place) {
+            winner_indices[place] = indices[i];
+            if (!final)
+                winners[place] = keys[i];
+        });
+        if (final)
+            return;
+
+        int part_threads = CEIL_DIV(row.pick_count, EACH), part_span, parts;
+        for (int i = wanted + threadIdx.x; i < part_threads * EACH; i += THREADS)
+            winners[i] = 0;
+        do {
+            part_span = span;
+            span *= THREADS / part_threads;
+            first -= first % span;
+            parts = CEIL_DIV(min(chunks - first, span), part_span);
+        } while (parts == 1);
+        // No other group, at any level, has a second part that starts at the same chunk.
+        if (!is_last_to_arrive(space, row.arrivals + first + part_span, parts))
+            return;
+        int part = threadIdx.x / part_threads;
+        const uint32_t *from = row.keys + (size_t)(first + part * part_span) * PICK_CHUNK +
+                               threadIdx.x % part_threads * EACH;
+        load_eight(keys, from, part < parts);
+        load_eight(indices, from + MAX_ENTRY_PICKS, part < parts);
+    }
 }
 
 // For a row that needs no scores.
@@ -192,40 +187,31 @@ __device__ void write_given_picks(const select_entries_args &args, int position,
     }
 }
 
-__global__ void __launch_bounds__(THREADS, 2) pick_best(select_entries_args args, score_slab slab) {
+__global__ void __launch_bounds__(THREADS, 2)
+    pick_best(const __grid_constant__ select_entries_args args, score_slab slab) {
     __shared__ workspace space;
     start_next();
     int row_index = slab.first_row + blockIdx.y;
     int position = load_row(args.batch, row_index).position;
-    int count = complete_entries(args.cache, position);
-    bool scored = !args.imposed && count > args.pick_count;
-    int32_t *picks = args.picks + (size_t)row_index * args.pick_count;
-
-    share own;
-    own.keys = slab.keys + (size_t)blockIdx.y * slab.stride;
-    own.block = blockIdx.x;
-    own.blocks = scored && count > LONG_ROW ? gridDim.x : 1;
-    int run = CEIL_DIV(count, own.blocks * WARPS * WARP_KEYS) * WARP_KEYS;
-    own.first = (own.block * WARPS + threadIdx.x / WARP) * run;
-    own.end = min(own.first + run, count);
-    reinterpret_cast<int4 *>(space.histograms[0])[threadIdx.x] = {};
+    scored_row row = {slab.keys + (size_t)blockIdx.y * slab.stride,
+                      slab.arrivals + blockIdx.y * (slab.stride / PICK_CHUNK),
+                      args.picks + (size_t)row_index * args.pick_count,
+                      (position + 1) / OVERLAP_RATIO, args.pick_count};
+    bool scored = !args.imposed && row.count > args.pick_count;
+    if (blockIdx.x && (!scored || blockIdx.x * PICK_CHUNK >= row.count))
+        return;
+    reinterpret_cast<int4 *>(space.histogram)[threadIdx.x] = {};
     __syncthreads();
     wait_for_inputs();
-    if (own.block >= own.blocks)
-        return;
-    if (!scored) {
-        write_given_picks(args, position, count, picks);
-        return;
-    }
-    write_picks(own, space, find_threshold(own, space, args.pick_count), picks);
-    if (own.blocks > 1)
-        sync_cluster(); // a block's shared memory goes with it
+    if (!scored)
+        write_given_picks(args, position, row.count, row.picks);
+    for (int chunk = blockIdx.x; scored && chunk * PICK_CHUNK < row.count; chunk += gridDim.x)
+        compete(space, row, chunk);
 }
 
 } // namespace
 
 void pick_entries(device *dev, const select_entries_args &args, const score_slab &slab) {
-    bool clustered = slab.stride > LONG_ROW && slab.rows * CLUSTER <= multiprocessors(dev);
-    unsigned blocks = clustered ? CLUSTER : 1;
-    launch(dev, pick_best, {dim3(blocks, slab.rows), THREADS, 0, blocks}, args, slab);
+    int blocks = MIN(MAX(2 * multiprocessors(dev) / slab.rows, 1), slab.stride / PICK_CHUNK);
+    launch(dev, pick_best, {dim3(blocks, slab.rows), THREADS}, args, slab);
 }

@@ -1,332 +1,321 @@
-// Sparse attention for few rows or few heads, built for latency.
+// Sparse attention for few rows or few heads, built for latency: a row's entries are dealt in tiles
+// of 16 to many blocks, so that each has few instructions to run.
 //
-// A cluster has NARROW_HEADS heads of one row, and deals the row's entries to its blocks in tiles
-// of 16. Warp w has elements 64 * w .. 64 * w + 63 of the queries, entries and outputs: it loads
-// them straight into mma fragments and unpacks them once, to serve as keys and, transposed, as
-// values. Only partial logits and probabilities pass through shared memory. At the end each warp
-// sends its sums to one block of the cluster, which merges them.
+// A block has NARROW_HEADS heads. Warp w has elements 64 * w .. 64 * w + 63 of the queries, entries
+// and outputs, and thread (g, t) = (lane / 4, lane % 4) has slice t of those, for heads g and g + 8
+// and for entries g and g + 8. An entry is unpacked once, to serve as a key and, transposed, as a
+// value. For the softmax, each thread has one head and one entry.
 #include "entries.cuh"
 
 namespace {
 
 constexpr int WARPS = ENTRY_DIM / KV8_GROUP, THREADS = WARPS * WARP;
-constexpr int TILE = 16;
-constexpr int TILES = 5; // at once: a window and 512 picks are one round for MOST_SPLITS blocks
-constexpr int ROUND = TILES * TILE;
-constexpr int MOST_SPLITS = 8;
-constexpr int STEPS = KV8_GROUP / 16;
+constexpr int TILE = 16, STAGES = 2;
+constexpr int WARP_ENTRIES = TILE / WARPS;     // of a tile, that a warp fetches
+constexpr int LOOKED_UP = WARP / WARP_ENTRIES; // tiles at once
+constexpr int BLOCKS_PER_SM = 2;
 constexpr int PREFETCHED_ENTRIES = 4096;
-static_assert(WARPS == NARROW_HEADS, "a warp also does one head's softmax");
+static_assert(THREADS == NARROW_HEADS * TILE && STAGES < LOOKED_UP);
 
-// Rows are padded to spread a warp's accesses over the banks.
+// Logits and probabilities are [head][t][entries 2 * t, 2 * t + 1, 2 * t + 8, 2 * t + 9].
 struct workspace {
-    float logits[WARPS][NARROW_HEADS][ROUND + 4];
-    float4 sums[WARPS][STEPS][WARP + 2];       // received: [warp / splits * splits + its block]
-    float4 weights[MOST_SPLITS][NARROW_HEADS]; // received: the largest logit, and the total weight
-    const char *entries[ROUND];
-    alignas(8) float kept[NARROW_HEADS]; // how much of the earlier rounds' sums
-    alignas(4) uint16_t probabilities[NARROW_HEADS][ROUND + 8];
+    alignas(16) packed_entry entries[STAGES][TILE];
+    alignas(16) float logits[WARPS][THREADS]; // over each warp's elements
     alignas(16) float squares[NARROW_HEADS][WARPS];
-    float2 turns[ROTARY_PAIRS];
-    mailbox mail;
+    alignas(16) float2 turns[ROTARY_PAIRS];
+    alignas(8) uint16_t probabilities[THREADS];
+    float kept[NARROW_HEADS],
+        peaks[NARROW_HEADS];   // how much of the earlier sums; the largest logit
+    float masks[STAGES][TILE]; // added to the logits
+    int pages[THREADS];        // the sequence's first
+    mbarrier filled[STAGES];
 };
 
-// Thread (g, t) = (lane / 4, lane % 4) has elements 16 * t .. 16 * t + 15 of its warp's 64, for
-// head g and for entries g and g + 8 of a tile.
-struct slice {
-    uint4 low, high;
+// Each lane finds one entry of one of the block's next LOOKED_UP tiles, and copies it in its turn.
+struct fetcher {
+    const entry_list &list;
+    workspace &space;
+    int tiles; // that the block has
+    const char *entry;
 
-    __device__ uint2 step(int index) const {
-        uint4 half = index < 2 ? low : high;
-        return index % 2 ? uint2{half.z, half.w} : uint2{half.x, half.y};
+    __device__ static int own_entry() {
+        return threadIdx.x / WARP * WARP_ENTRIES + threadIdx.x % WARP_ENTRIES;
+    }
+
+    __device__ static int own_place(int first_tile) {
+        int tile = first_tile + threadIdx.x % WARP / WARP_ENTRIES;
+        return (tile * gridDim.x + blockIdx.x) * TILE + own_entry();
+    }
+
+    __device__ void find_compressed(int index) {
+        if (!list.holds(index))
+            return;
+        const sparse_attention_args &args = list.args;
+        int page = index >> page_shift(args.cache);
+        page = page < THREADS ? space.pages[page] : load_page(args.batch, list.row.slot, page);
+        entry = entry_in_page(args.cache, page, index);
+    }
+
+    // An empty place gets the row's own entry, as what is left in the stage might be NaN.
+    __device__ void copy(int tile) {
+        const sparse_cache &cache = list.args.cache;
+        int stage = tile % STAGES;
+        space.masks[stage][own_entry()] = entry ? 0 : -INFINITY;
+        space.filled[stage].arrive_expecting(sizeof(packed_entry));
+        copy_bulk_kept(&space.entries[stage][own_entry()],
+                       entry ? entry : entry_at(cache, cache.fresh, list.row_index),
+                       sizeof(packed_entry), space.filled[stage]);
+    }
+
+    __device__ void begin(int index) {
+        find_compressed(index);
+        if (int tile = threadIdx.x % WARP / WARP_ENTRIES; tile < min(STAGES, tiles))
+            copy(tile);
+        __syncwarp();
+    }
+
+    __device__ void fetch(unsigned tile) {
+        if (tile >= tiles)
+            return;
+        if (tile % LOOKED_UP == 0) {
+            entry = list.in_window(own_place(tile));
+            find_compressed(list.index_at(own_place(tile)));
+        }
+        if (threadIdx.x % WARP / WARP_ENTRIES == tile % LOOKED_UP)
+            copy(tile);
+        __syncwarp();
     }
 };
-
-using tile_slices = slice[TILES][2];
-
-__device__ void load_entries(const workspace &space, tile_slices &slices) {
-    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    auto entry = [&](int i) {
-        return reinterpret_cast<const packed_entry *>(space.entries[8 * i + lane / 4]);
-    };
-    if (warp == CODED_GROUPS) {
-#pragma unroll
-        for (int i = 0; i < 2 * TILES; i++) {
-            slices[i / 2][i % 2] = {};
-            if (const packed_entry *from = entry(i)) {
-                auto *pairs = reinterpret_cast<const uint4 *>(from->rotated) + 2 * (lane % 4);
-                slices[i / 2][i % 2] = {__ldcg(pairs), __ldcg(pairs + 1)};
-            }
-        }
-        return;
-    }
-    uint4 codes[2 * TILES] = {};
-    uint32_t scales[2 * TILES] = {};
-#pragma unroll
-    for (int i = 0; i < 2 * TILES; i++)
-        if (const packed_entry *from = entry(i)) {
-            codes[i] = __ldcg(reinterpret_cast<const uint4 *>(from->codes) + 4 * warp + lane % 4);
-            scales[i] = __ldcg(&from->scales[warp]);
-        }
-#pragma unroll
-    for (int i = 0; i < 2 * TILES; i++)
-        unpack_codes(codes[i], scales[i], slices[i / 2][i % 2].low, slices[i / 2][i % 2].high);
-}
-
-__device__ slice load_query(const sparse_attention_args &args, int row_index, int first_head) {
-    int lane = threadIdx.x % WARP;
-    int column =
-        (first_head + lane / 4) * ENTRY_DIM + threadIdx.x / WARP * KV8_GROUP + lane % 4 * 16;
-    if (column >= args.queries.width)
-        return {};
-    auto *pairs = static_cast<const uint4 *>(args.queries.data) +
-                  ((size_t)row_index * args.queries.width + column) / 8;
-    return {pairs[0], pairs[1]};
-}
-
-// The query keeps its length; the softmax divides the logits by its rms.
-__device__ void prepare_query(workspace &space, slice &query) {
-    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    float squares = warp_sum<4>(add_squares(add_squares(0, query.low), query.high));
-    if (lane % 4 == 0)
-        space.squares[lane / 4][warp] = squares;
-    if (warp == CODED_GROUPS) {
-        const float2 *turns = space.turns + 8 * (lane % 4);
-        query = {rotate_bf16(query.low, turns), rotate_bf16(query.high, turns + 4)};
-    }
-}
-
-__device__ void write_logits(workspace &space, const tile_slices &slices, slice query) {
-    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-#pragma unroll
-    for (int tile = 0; tile < TILES; tile++) {
-        float logits[4] = {};
-#pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            uint2 upper = slices[tile][0].step(step), lower = slices[tile][1].step(step);
-            mma_bf16(logits, {upper.x, lower.x, upper.y, lower.y}, query.step(step).x,
-                     query.step(step).y);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            space.logits[warp][2 * (lane % 4) + i % 2][TILE * tile + 8 * (i / 2) + lane / 4] =
-                logits[i];
-    }
-}
-
-// Warp h's part of the softmax of head h. `total` is the lane's own.
-__device__ void write_probabilities(workspace &space, float epsilon, float &peak, float &total) {
-    constexpr int PER_LANE = CEIL_DIV(ROUND, WARP);
-    int lane = threadIdx.x % WARP, head = threadIdx.x / WARP;
-    auto *parts = reinterpret_cast<const float4 *>(space.squares[head]);
-    float4 squares = parts[0] + parts[1];
-    float scale = ENTRY_LOGIT_SCALE *
-                  rsqrtf((squares.x + squares.y + squares.z + squares.w) / ENTRY_DIM + epsilon);
-    float logits[PER_LANE], highest = peak;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++) {
-        int place = min(i * WARP + lane, ROUND - 1);
-        float sum = 0;
-#pragma unroll
-        for (int warp = 0; warp < WARPS; warp++)
-            sum += space.logits[warp][head][place];
-        logits[i] = i * WARP + lane < ROUND && space.entries[place] ? scale * sum : -INFINITY;
-        highest = fmaxf(highest, logits[i]);
-    }
-    // One instruction instead of five shuffles: with the magnitudes of negative floats flipped,
-    // their bits are in order as integers.
-    auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
-    highest = __int_as_float(flip(__reduce_max_sync(ALL_LANES, flip(__float_as_int(highest)))));
-    float kept = fast_exp2(peak - highest);
-    peak = highest;
-    total *= kept;
-    if (lane == 0)
-        space.kept[head] = kept;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++) {
-        float weight = fast_exp2(logits[i] - highest);
-        total += weight;
-        if (i * WARP + lane < ROUND)
-            space.probabilities[head][i * WARP + lane] = pack_bf16(weight, 0);
-    }
-}
-
-// sums[step][2 * i + e] is for head 2 * t + e and element 16 * (g / 2) + 4 * step + 2 * i + g % 2.
-__device__ void add_values(const workspace &space, const tile_slices &slices,
-                           float (&sums)[STEPS][4]) {
-    int lane = threadIdx.x % WARP;
-    float2 kept = reinterpret_cast<const float2 *>(space.kept)[lane % 4];
-#pragma unroll
-    for (int i = 0; i < 4 * STEPS; i++)
-        sums[i / 4][i % 4] *= i % 2 ? kept.y : kept.x;
-    auto *weights = reinterpret_cast<const uint32_t *>(space.probabilities[lane / 4]) + lane % 4;
-#pragma unroll
-    for (int tile = 0; tile < TILES; tile++)
-#pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            uint2 upper = slices[tile][0].step(step), lower = slices[tile][1].step(step);
-            mma_bf16(sums[step],
-                     {transpose_fragment(upper.x), transpose_fragment(upper.y),
-                      transpose_fragment(lower.x), transpose_fragment(lower.y)},
-                     weights[8 * tile], weights[8 * tile + 4]);
-        }
-}
-
-// Block b gets the sums of warps b, b + splits, ..., and every head's weights, from all blocks.
-__device__ void exchange(workspace &space, const float (&sums)[STEPS][4], float peak, float total) {
-    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, splits = gridDim.x;
-    auto deliver = [&](int block, float4 *to, float4 value) {
-        if (splits > 1)
-            space.mail.send(block, to, value);
-        else
-            *to = value;
-    };
-#pragma unroll
-    for (int step = 0; step < STEPS; step++)
-        deliver(warp & (splits - 1), &space.sums[(warp & -splits) + blockIdx.x][step][lane],
-                {sums[step][0], sums[step][1], sums[step][2], sums[step][3]});
-    total = warp_sum(total);
-    if (lane < splits)
-        deliver(lane, &space.weights[blockIdx.x][warp], {peak, total, 0, 0});
-    if (splits > 1)
-        space.mail.wait();
-    else
-        __syncthreads();
-}
-
-// Which of a group's outputs a thread merges: one pair of one head.
-struct merged_pair {
-    int head, pair, step, word;
-
-    __device__ merged_pair() {
-        int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-        int t = 2 * (warp % 2) + lane / 4 % 2;
-        head = 2 * t + lane % 2;
-        step = lane / 8;
-        pair = 8 * (warp / 2) + 2 * step + lane / 2 % 2;
-        word = 32 * (warp / 2) + 4 * t + lane % 4; // and 16 later
-    }
-};
-
-// `output` is the head's, or null.
-__device__ void merge(const workspace &space, merged_pair own, float sink, uint32_t *output) {
-    int splits = gridDim.x;
-    float4 weights[MOST_SPLITS];
-    float peak = sink, shares[MOST_SPLITS];
-#pragma unroll
-    for (int block = 0; block < MOST_SPLITS; block++) {
-        weights[block] =
-            block < splits ? space.weights[block][own.head] : float4{NO_LOGIT, 0, 0, 0};
-        peak = fmaxf(peak, weights[block].x);
-    }
-    float total = fast_exp2(sink - peak);
-#pragma unroll
-    for (int block = 0; block < MOST_SPLITS; block++) {
-        shares[block] = fast_exp2(weights[block].x - peak);
-        total += shares[block] * weights[block].y;
-    }
-    float scale = __fdividef(1, total);
-#pragma unroll 1
-    for (int first = 0; first < WARPS; first += splits) {
-        float2 sum = {};
-#pragma unroll
-        for (int block = 0; block < MOST_SPLITS; block++)
-            if (block < splits) {
-                const float *words = &space.sums[first + block][own.step][0].x + own.word;
-                sum = {sum.x + shares[block] * words[0], sum.y + shares[block] * words[16]};
-            }
-        int group = first + blockIdx.x;
-        if (group == CODED_GROUPS)
-            sum = rotate_back(sum, space.turns[own.pair]);
-        if (output)
-            output[group * (KV8_GROUP / 2) + own.pair] = pack_bf16(scale * sum.x, scale * sum.y);
-    }
-}
 
 // While the picks are being made, brings into L2 the window and, if they are few, all the entries
 // that might be picked.
-__device__ void prefetch_candidates(const entry_list &list, int thread, int threads) {
-    if (thread < WINDOW)
-        if (const char *entry = list[thread])
-            prefetch_to_l2(entry, sizeof(packed_entry));
+__device__ void prefetch_candidates(const fetcher &source) {
+    constexpr int RUN = 8;
+    const entry_list &list = source.list;
     const sparse_attention_args &args = list.args;
-    if (args.cache.ratio != OVERLAP_RATIO || list.complete > PREFETCHED_ENTRIES / args.batch.count)
+    if (source.entry)
+        prefetch_to_l2(source.entry, sizeof(packed_entry));
+    if (args.cache.ratio != OVERLAP_RATIO || list.complete * args.batch.count > PREFETCHED_ENTRIES)
         return;
-    constexpr int RUN = 4;
-    for (int index = RUN * thread; index < list.complete; index += RUN * threads)
-        prefetch_to_l2(compressed_entry(args.batch, args.cache, list.row.slot, index),
-                       RUN * sizeof(packed_entry));
+    for (int index = RUN * (threadIdx.x / WARP * gridDim.x + blockIdx.x);
+         threadIdx.x % WARP == 0 && index < list.complete; index += RUN * WARPS * gridDim.x)
+        prefetch_to_l2(
+            entry_in_page(args.cache, source.space.pages[index / INDEX_PAGE_KEYS], index),
+            RUN * sizeof(packed_entry));
 }
 
-__global__ void __launch_bounds__(THREADS, 2)
-    attend_sparse_narrow(const __grid_constant__ sparse_attention_args args) {
+__device__ bool is_rotary_warp() {
+    return threadIdx.x / WARP == CODED_GROUPS;
+}
+
+__device__ void prepare_query(workspace &space, const uint4 (&loaded)[2], int half, slice &query) {
+    int lane = threadIdx.x % WARP;
+    float2 squares = {};
+    query = is_rotary_warp()
+                ? slice_of_query<true>(loaded[0], loaded[1], space.turns + 8 * (lane % 4), squares)
+                : slice_of_query<false>(loaded[0], loaded[1], nullptr, squares);
+    float sum = warp_sum<4>(squares.x + squares.y);
+    if (lane % 4 == 0)
+        space.squares[8 * half + lane / 4][threadIdx.x / WARP] = sum;
+}
+
+__device__ slice unpack(const packed_entry &entry) {
+    int warp = threadIdx.x / WARP, t = threadIdx.x % 4;
+    auto *rotated = reinterpret_cast<const uint4 *>(entry.rotated) + 2 * t;
+    return is_rotary_warp()
+               ? slice_of_bf16(rotated[0], rotated[1])
+               : slice_of_codes(reinterpret_cast<const uint4 *>(entry.codes)[4 * warp + t],
+                                entry.scales[warp]);
+}
+
+__device__ void write_logits(workspace &space, const slice (&queries)[2],
+                             const slice (&entries)[2]) {
+    float logits[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < 8; i += 2)
+#pragma unroll
+        for (int j = 0; j < 2; j++)
+            mma_f16(logits[j],
+                    {queries[0].pairs[i], queries[1].pairs[i], queries[0].pairs[i + 1],
+                     queries[1].pairs[i + 1]},
+                    entries[j].pairs[i], entries[j].pairs[i + 1]);
+    auto *to = reinterpret_cast<float4 *>(space.logits[threadIdx.x / WARP]) + threadIdx.x % WARP;
+    to[0] = {logits[0][0], logits[0][1], logits[1][0], logits[1][1]};
+    to[WARP] = {logits[0][2], logits[0][3], logits[1][2], logits[1][3]};
+}
+
+__device__ void write_probability(workspace &space, int stage, float scale, float &peak) {
+    int head = threadIdx.x / TILE, place = threadIdx.x % TILE;
+    float sums[2] = {};
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++)
+        sums[warp % 2] += space.logits[warp][threadIdx.x];
+    float mask = space.masks[stage][place / 4 * 2 + place / 2 % 2 * 8 + place % 2];
+    float logit = fmaf(sums[0] + sums[1], scale, mask),
+          highest = warp_max<TILE>(fmaxf(peak, logit));
+    space.probabilities[threadIdx.x] = pack_f16(fast_exp2(logit - highest), 0);
+    if (place == 0) {
+        space.kept[head] = fast_exp2(peak - highest);
+        space.peaks[head] = highest;
+    }
+    peak = highest;
+}
+
+// sums[i] is pair i of head g and then of head g + 8; the last is their total weights.
+using head_sums = float[9][4];
+
+__device__ void add_values(const workspace &space, const slice (&transposed)[2], bool first,
+                           head_sums &sums) {
+    int lane = threadIdx.x % WARP;
+    auto *four = reinterpret_cast<const uint2 *>(space.probabilities) + lane;
+    uint2 upper = four[0], lower = four[WARP];
+    const float kept[] = {space.kept[lane / 4], space.kept[8 + lane / 4]};
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        sums[8][i] *= kept[i / 2];
+    if (!first && __any_sync(ALL_LANES, kept[0] != 1 || kept[1] != 1))
+#pragma unroll
+        for (int i = 0; i < 32; i++)
+            sums[i / 4][i % 4] *= kept[i / 2 % 2];
+    constexpr uint32_t ONES = 0x3c003c00;
+    mma_f16(sums[8], {upper.x, lower.x, upper.y, lower.y}, ONES, ONES);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        mma_f16(sums[i], {upper.x, lower.x, upper.y, lower.y}, transposed[0].pairs[i],
+                transposed[1].pairs[i]);
+}
+
+// `head` counts over all rows.
+template <bool Split>
+__device__ void write_head(const sparse_attention_args &args, const split_results &results,
+                           const workspace &space, head_sums &sums, int half, size_t head) {
+    float total = sums[8][2 * half], scale = total == 0 ? 0 : __fdividef(1, total);
+    float2 values[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        values[i] = {scale * sums[i][2 * half], scale * sums[i][2 * half + 1]};
+    if (is_rotary_warp())
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            values[i] = rotate_back(values[i], space.turns[8 * (threadIdx.x % 4) + i]);
+    auto pack = [&](int i) {
+        return Split ? pack_f16(values[i].x, values[i].y) : pack_bf16(values[i].x, values[i].y);
+    };
+    size_t index = Split ? head * gridDim.x + blockIdx.x : head;
+    auto *to = static_cast<uint4 *>(Split ? results.outputs : args.output.data) +
+               index * (ENTRY_DIM / 8) + threadIdx.x / WARP * 8 + threadIdx.x % 4 * 2;
+    to[0] = {pack(0), pack(1), pack(2), pack(3)};
+    to[1] = {pack(4), pack(5), pack(6), pack(7)};
+    if (Split && threadIdx.x < WARP && threadIdx.x % 4 == 0)
+        results.weights[index] = space.peaks[8 * half + threadIdx.x / 4] + __log2f(total);
+}
+
+template <bool Split>
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    attend_sparse_narrow(const __grid_constant__ sparse_attention_args args,
+                         split_results results) {
     __shared__ workspace space;
     start_next();
-    int splits = gridDim.x, first_head = blockIdx.y * NARROW_HEADS, row_index = blockIdx.z;
-    entry_list list(args, row_index);
-    if (list.row.position < 0) {
-        wait_for_inputs();
+    int lane = threadIdx.x % WARP, all_heads = args.queries.width / ENTRY_DIM;
+    int heads = all_heads - blockIdx.y * NARROW_HEADS; // from the block's first on
+    // The sink is the first split's first logit.
+    float peak = NO_LOGIT, frequency = args.cache.frequencies[lane];
+    if (int head = threadIdx.x / TILE; blockIdx.x == 0 && head < heads)
+        peak = fmaxf(LOG2_E * args.sinks[blockIdx.y * NARROW_HEADS + head], NO_LOGIT);
+    entry_list list(args, blockIdx.z);
+    int places = list.row.position < 0 ? 0 : list.length - (int)blockIdx.x * TILE;
+    if (places <= 0) {
+        if (blockIdx.x == 0)
+            wait_for_inputs();
         return;
     }
-    merged_pair own;
-    int column = (first_head + own.head) * ENTRY_DIM;
-    bool present = column < args.queries.width;
-    float sink = present ? LOG2_E * args.sinks[first_head + own.head] : 0;
-    if (threadIdx.x < ROTARY_PAIRS)
-        space.turns[threadIdx.x] = turn_by(list.row.position, args.cache.frequencies[threadIdx.x]);
-    if (splits > 1) {
-        if (threadIdx.x == 0)
-            space.mail.open((THREADS * STEPS + splits * NARROW_HEADS) * sizeof(float4));
-        sync_cluster();
+    fetcher source = {list, space, CEIL_DIV(places, TILE * (int)gridDim.x),
+                      list.in_window(fetcher::own_place(0))};
+    if (list.complete && threadIdx.x <= list.row.position / SPARSE_PAGE_TOKENS)
+        space.pages[threadIdx.x] = load_page(args.batch, list.row.slot, threadIdx.x);
+    if (is_rotary_warp())
+        space.turns[lane] = turn_by(list.row.position, frequency);
+    if (threadIdx.x < STAGES) {
+        space.filled[threadIdx.x].init(TILE);
+        publish_barriers();
     }
+    __syncthreads();
+    if (!args.picks)
+        source.begin(list.index_at(source.own_place(0)));
+    else if (blockIdx.y == 0)
+        prefetch_candidates(source);
+    size_t own_head = (size_t)blockIdx.z * all_heads + blockIdx.y * NARROW_HEADS + lane / 4;
+    const uint4 *own_query = static_cast<const uint4 *>(args.queries.data) +
+                             own_head * (ENTRY_DIM / 8) + threadIdx.x / WARP * 8 + lane % 4 * 2;
+    wait_for_inputs();
 
-    // Without picks, the first round's entries are unpacked before the wait.
-    slice query = {};
-    if (args.picks) {
-        if (splits > 1 && blockIdx.y == 0)
-            prefetch_candidates(list, threadIdx.x * splits + blockIdx.x, THREADS * splits);
-        wait_for_inputs();
-        query = load_query(args, row_index, first_head);
-    }
-    float sums[STEPS][4] = {}, peak = NO_LOGIT, total = 0;
-    int own_place = (threadIdx.x / TILE * splits + blockIdx.x) * TILE + threadIdx.x % TILE;
+    int index = args.picks ? list.index_at(source.own_place(0)) : -1;
+    uint4 loaded[2][2] = {};
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        if (i / 2 * 8 + lane / 4 < heads)
+            loaded[i / 2][i % 2] = own_query[i / 2 * ENTRY_DIM + i % 2];
+    if (args.picks)
+        source.begin(index);
+    slice queries[2] = {};
+    prepare_query(space, loaded[0], 0, queries[0]);
+    if (heads > 8)
+        prepare_query(space, loaded[1], 1, queries[1]);
+
+    head_sums sums = {};
+    sums[8][0] = sums[8][2] = blockIdx.x == 0;
+    float scale = 0;
 #pragma unroll 1
-    for (int first = 0; first < list.length; first += ROUND * splits) {
-        if (threadIdx.x < ROUND)
-            space.entries[threadIdx.x] = list[first + own_place];
+    for (unsigned tile = 0; tile < source.tiles; tile++) {
+        int stage = tile % STAGES;
+        space.filled[stage].wait(tile / STAGES % 2);
+        slice entries[] = {unpack(space.entries[stage][lane / 4]),
+                           unpack(space.entries[stage][8 + lane / 4])};
+        write_logits(space, queries, entries);
         __syncthreads();
-        tile_slices slices;
-        load_entries(space, slices);
-        if (first == 0) {
-            if (!args.picks) {
-                wait_for_inputs();
-                query = load_query(args, row_index, first_head);
-            }
-            prepare_query(space, query);
+        if (tile == 0 && threadIdx.x / TILE < ROUND_UP(heads, 8)) {
+            auto *parts = reinterpret_cast<const float4 *>(space.squares[threadIdx.x / TILE]);
+            float4 squares = parts[0] + parts[1];
+            scale = logit_scale(squares.x + squares.y + squares.z + squares.w, args.cache.epsilon);
         }
-        write_logits(space, slices, query);
+        write_probability(space, stage, scale, peak);
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            entries[i / 8].pairs[i % 8] = transpose_fragment(entries[i / 8].pairs[i % 8]);
         __syncthreads();
-        write_probabilities(space, args.cache.epsilon, peak, total);
-        __syncthreads();
-        add_values(space, slices, sums);
+        source.fetch(tile + STAGES);
+        add_values(space, entries, tile == 0, sums);
     }
-    exchange(space, sums, peak, total);
-    auto *output = static_cast<uint32_t *>(args.output.data) +
-                   ((size_t)row_index * args.output.width + column) / 2;
-    merge(space, own, sink, present ? output : nullptr);
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        if (8 * half + lane / 4 < heads)
+            write_head<Split>(args, results, space, sums, half, own_head + 8 * half);
 }
 
 } // namespace
 
 void narrow_sparse_attention(device *dev, const sparse_attention_args &args) {
     int groups = CEIL_DIV(args.queries.width / ENTRY_DIM, NARROW_HEADS);
-    int most = args.picks         ? args.pick_count
-               : args.cache.ratio ? args.batch.max_length / args.cache.ratio
-                                  : 0;
-    int splits = 1;
-    while (splits < MOST_SPLITS && splits * ROUND < WINDOW + most &&
-           splits * groups * args.batch.count <= multiprocessors(dev))
-        splits *= 2;
-    launch(dev, attend_sparse_narrow,
-           {dim3(splits, groups, args.batch.count), THREADS, 0, (unsigned)splits}, args);
+    bool grows = !args.picks && args.cache.ratio;
+    split_results results = {1,
+                             TILE,
+                             WINDOW + (args.picks ? args.pick_count : 0),
+                             grows ? __builtin_ctz(args.cache.ratio) : 31,
+                             ENTRY_DIM,
+                             nullptr,
+                             nullptr};
+    // The scratch is what the most blocks would need, so that it never falls as the batch grows.
+    int most_blocks = BLOCKS_PER_SM * multiprocessors(dev);
+    size_t heads = (size_t)most_blocks * NARROW_HEADS;
+    if (!SCRATCH(dev, {&results.outputs, heads * ENTRY_DIM * sizeof(uint16_t)},
+                 {&results.weights, heads * sizeof(float)}) ||
+        !groups || !args.batch.count)
+        return;
+    int tiles = CEIL_DIV(results.fixed_keys + (args.batch.max_length >> results.shift), TILE);
+    int most_splits = MAX(MIN(most_blocks / (groups * args.batch.count), MOST_SPLITS), 1);
+    results.splits =
+        grows ? MIN(tiles, most_splits) : CEIL_DIV(tiles, CEIL_DIV(tiles, most_splits));
+    launch(dev, results.splits > 1 ? attend_sparse_narrow<true> : attend_sparse_narrow<false>,
+           {dim3(results.splits, groups, args.batch.count), THREADS}, args, results);
+    merge_splits(dev, args.batch, results, args.output);
 }

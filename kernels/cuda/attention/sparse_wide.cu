@@ -1,322 +1,372 @@
 // Sparse attention for many rows, built for throughput. A block stays on its SM and takes
-// WIDE_HEADS heads of one row after another, in tiles of 64 entries. Its three warpgroups are
-//   the leader:   logits, softmax, and the first half of the output;
-//   the follower: the second half, from the leader's probabilities;
-//   the loader:   gathers and unpacks the tiles, into two buffers in turn.
+// WIDE_HEADS heads of one row after another, in tiles of 64 entries. A tile passes through one of
+// two buffers, from warpgroup to warpgroup:
+//   the loader gathers and unpacks the entries;
+//   the scorer holds the queries, and makes logits and probabilities;
+//   two adders each sum half of the output's elements.
 #include "entries.cuh"
 #include "panel.cuh"
 
 namespace {
 
-constexpr int THREADS = 3 * WARPGROUP;
+constexpr int THREADS = 4 * WARPGROUP;
 constexpr int TILE = 64, STEPS = TILE / 16;
 constexpr int PANELS = ENTRY_DIM / 64, HALF = PANELS / 2;
+constexpr int LOOKED_UP = 10;  // tiles at once: a window and 512 picks
+constexpr int TURNED_ROWS = 3; // the scorer may be two rows ahead of the adders
+// Sums are rescaled only for a logit this much above their reference, which F16 has room for.
+constexpr float LOGIT_SLACK = 8;
 
-// Named barriers; those of the buffers take two numbers each.
+// Named barriers; all but the first take a number for each buffer.
 enum barrier {
-    QUERIES_READY = 1,
-    WEIGHTS_READY,
-    WEIGHTS_TAKEN,
-    BUFFER_FULL,
-    BUFFER_FREE = BUFFER_FULL + 2
+    QUERIES = 1,
+    HALF_FILLED,
+    FILLED = HALF_FILLED + 2,
+    WEIGHED = FILLED + 2,
+    EMPTIED = WEIGHED + 2
 };
 
 struct workspace {
-    panel queries[PANELS], entries[2][PANELS];
-    // From each thread of the leader to the same one of the follower.
-    uint4 probabilities[STEPS][WARPGROUP];
-    float4
-        factors[WARPGROUP]; // for its two heads: the share of the sums kept, and 1 / total weight
-    float2 masks[2][TILE / 2]; // added to the logits
-    float logit_scales[WIDE_HEADS];
-    float2 turns[2 * WARPGROUP / WARP][ROTARY_PAIRS]; // a copy for each warp
+    panel queries[PANELS], entries[2][PANELS], probabilities[2];
+    alignas(8) uint16_t present[2][TILE / 16]; // a bit for each entry
+    float2 factors[2][WIDE_HEADS]; // the share of the sums kept; at the end, 1 / total weight
+    bool last[2];                  // of its row
+    const char *found[LOOKED_UP][TILE];
+    float2 turns[TURNED_ROWS][WARPGROUP / WARP][ROTARY_PAIRS]; // a copy for each warp
 };
 
-// The places that a row needs, leaving out a tail of empty picks. A whole warp calls this.
-__device__ int used_places(const entry_list &list) {
-    if (list.row.position < 0)
-        return 0;
-    if (!list.args.picks || list.complete >= list.args.pick_count)
-        return list.length;
-    int used = 0;
-#pragma unroll 8
-    for (int i = threadIdx.x % WARP; i < list.args.pick_count; i += WARP)
-        used = list.pick(i) >= 0 ? i + 1 : used;
-    return WINDOW + __reduce_max_sync(ALL_LANES, used);
-}
-
-// Where the block's heads start in a row, in bytes.
-__device__ char *heads_of(tensor rows, int row_index) {
-    return static_cast<char *>(rows.data) +
-           2 * ((size_t)row_index * rows.width + blockIdx.y * WIDE_HEADS * ENTRY_DIM);
+// Where the block's heads start in a row.
+__device__ uint16_t *heads_of(tensor rows, int row_index) {
+    return static_cast<uint16_t *>(rows.data) + (size_t)row_index * rows.width +
+           blockIdx.y * WIDE_HEADS * ENTRY_DIM;
 }
 
 __device__ int head_count(const sparse_attention_args &args) {
     return min(args.queries.width / ENTRY_DIM - (int)blockIdx.y * WIDE_HEADS, WIDE_HEADS);
 }
 
-// A quarter of an entry: 16 elements of each panel.
-struct entry_quarter {
-    uint4 codes[CODED_GROUPS] = {}, rotated[2] = {};
-    uint2 scales = {};
-    bool present;
+__device__ int own_warp() {
+    return threadIdx.x % WARPGROUP / WARP;
+}
 
-    __device__ explicit entry_quarter(const char *from) : present(from) {
+// The first of a thread's two heads or entries; the other is eight later.
+__device__ int own_line() {
+    return own_warp() * 16 + threadIdx.x % WARP / 4;
+}
+
+// Even pairs go before odd ones, so that an adder's thread ends with four adjacent elements.
+__device__ void store_slice(panel &to, int line, slice from) {
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        to.chunk(line, 2 * (threadIdx.x % 4) + i) = {from.pairs[i], from.pairs[2 + i],
+                                                     from.pairs[4 + i], from.pairs[6 + i]};
+}
+
+// The loader.
+
+// The places that a row needs, leaving out a tail of empty picks. A whole warp calls this.
+__device__ int used_places(const entry_list &list) {
+    if (!list.args.picks || list.complete >= list.args.pick_count)
+        return list.length;
+    int used = 0;
+#pragma unroll 8
+    for (int i = threadIdx.x % WARP; i < list.args.pick_count; i += WARP)
+        used = list.holds(list.pick(i)) ? i + 1 : used;
+    return WINDOW + __reduce_max_sync(ALL_LANES, used);
+}
+
+// Finds the warp's entries of the next tiles, with the loads of each kind side by side.
+__device__ void look_up(const entry_list &list, workspace &space, int first) {
+    constexpr int EACH = LOOKED_UP / 2;
+    const sparse_attention_args &args = list.args;
+    int own = threadIdx.x % WARP / 16 * TILE + own_warp() * 16 + threadIdx.x % 16;
+    int indices[EACH], pages[EACH];
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+        indices[i] = list.index_at(first + 2 * TILE * i + own);
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+        pages[i] = list.holds(indices[i])
+                       ? load_page(args.batch, list.row.slot, indices[i] >> page_shift(args.cache))
+                       : 0;
+    const char *in_window = list.in_window(first + own);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+        (&space.found[2 * i][0])[own] = list.holds(indices[i])
+                                            ? entry_in_page(args.cache, pages[i], indices[i])
+                                        : i ? nullptr
+                                            : in_window;
+    __syncwarp();
+}
+
+// A quarter of an entry: a slice of each panel. Entries straddle sectors, so they are read through
+// L1, which joins the requests for one line.
+struct entry_quarter {
+    uint4 codes[CODED_GROUPS], rotated[2];
+    uint2 scales;
+
+    __device__ explicit entry_quarter(const char *from) {
         auto *entry = reinterpret_cast<const packed_entry *>(from);
         int quarter = threadIdx.x % 4;
-        if (!present)
-            return;
-        scales = __ldcg(reinterpret_cast<const uint2 *>(entry->scales));
+        scales = __ldca(reinterpret_cast<const uint2 *>(entry->scales));
 #pragma unroll
         for (int i = 0; i < CODED_GROUPS; i++)
-            codes[i] = __ldcg(reinterpret_cast<const uint4 *>(entry->codes) + 4 * i + quarter);
+            codes[i] = __ldca(reinterpret_cast<const uint4 *>(entry->codes) + 4 * i + quarter);
 #pragma unroll
         for (int i = 0; i < 2; i++)
-            rotated[i] = __ldcg(reinterpret_cast<const uint4 *>(entry->rotated) + 2 * quarter + i);
+            rotated[i] = __ldca(reinterpret_cast<const uint4 *>(entry->rotated) + 2 * quarter + i);
     }
 
-    __device__ void store(workspace &space, int buffer, int place) const {
-        int chunk = 2 * (threadIdx.x % 4);
-#pragma unroll
-        for (int i = 0; i < PANELS; i++) {
-            uint4 low = rotated[0], high = rotated[1];
-            if (i < CODED_GROUPS)
-                unpack_codes(codes[i], (i < 4 ? scales.x : scales.y) >> 8 * (i % 4) & 0xff, low,
-                             high);
-            space.entries[buffer][i].chunk(place, chunk) = low;
-            space.entries[buffer][i].chunk(place, chunk + 1) = high;
-        }
-        if (chunk == 0)
-            (&space.masks[buffer][0].x)[place] = present ? 0 : -INFINITY;
+    __device__ slice unpack(int i) const {
+        return i < CODED_GROUPS
+                   ? slice_of_codes(codes[i], (i < 4 ? scales.x : scales.y) >> 8 * (i % 4) & 0xff)
+                   : slice_of_bf16(rotated[0], rotated[1]);
     }
 };
 
 __device__ void run_loader(const sparse_attention_args &args, workspace &space) {
-    int thread = threadIdx.x % WARPGROUP, place = thread / WARP * 16 + thread % WARP / 4;
-    int tiles = 0;
+    unsigned tiles = 0;
     for (int row_index = blockIdx.x; row_index < args.batch.count; row_index += gridDim.x) {
-        if (thread < head_count(args))
-            prefetch_to_l2(heads_of(args.queries, row_index) + 2 * ENTRY_DIM * thread,
-                           2 * ENTRY_DIM);
         entry_list list(args, row_index);
         int length = used_places(list);
-        // Lanes look up one entry each, so that the two of a thread are found side by side.
-        int sought = place + 8 * (thread % 2);
-        auto found = reinterpret_cast<uintptr_t>(length ? list[sought] : nullptr);
-        for (int first = 0; first < length; first += TILE, tiles++) {
-            entry_quarter upper(
-                reinterpret_cast<const char *>(__shfl_sync(ALL_LANES, found, 0, 2)));
-            entry_quarter lower(
-                reinterpret_cast<const char *>(__shfl_sync(ALL_LANES, found, 1, 2)));
-            found = reinterpret_cast<uintptr_t>(list[first + TILE + sought]);
+        for (int first = 0, tile = LOOKED_UP; first < length; first += TILE, tile++, tiles++) {
+            if (tile == LOOKED_UP) {
+                look_up(list, space, first);
+                tile = 0;
+            }
+            // An empty place gets the row's own entry, and is masked.
+            const char *own = entry_at(args.cache, args.cache.fresh, row_index);
+            const char *const *found = space.found[tile];
+            entry_quarter upper(found[own_line()] ? found[own_line()] : own);
+            entry_quarter lower(found[own_line() + 8] ? found[own_line() + 8] : own);
+            uint32_t present =
+                __ballot_sync(ALL_LANES, found[own_warp() * 16 + threadIdx.x % 16] != nullptr);
+            int buffer = tiles % 2;
             if (tiles >= 2)
-                wait_at(BUFFER_FREE + tiles % 2, THREADS);
-            upper.store(space, tiles % 2, place);
-            lower.store(space, tiles % 2, place + 8);
-            publish_shared();
-            arrive_at(BUFFER_FULL + tiles % 2, 2 * WARPGROUP);
+                wait_at(EMPTIED + buffer, 3 * WARPGROUP);
+            if (threadIdx.x % WARP == 0)
+                space.present[buffer][own_warp()] = present;
+            if (threadIdx.x % WARPGROUP == 0)
+                space.last[buffer] = first + TILE >= length;
+#pragma unroll
+            for (int i = 0; i < PANELS; i++) {
+                store_slice(space.entries[buffer][i], own_line(), upper.unpack(i));
+                store_slice(space.entries[buffer][i], own_line() + 8, lower.unpack(i));
+                if (i % HALF == HALF - 1) {
+                    publish_shared();
+                    arrive_at((i < HALF ? HALF_FILLED : FILLED) + buffer, 2 * WARPGROUP);
+                }
+            }
         }
     }
-    for (int tile = max(tiles - 2, 0); tile < tiles; tile++)
-        wait_at(BUFFER_FREE + tile % 2, THREADS);
+    for (unsigned tile = tiles - 2; tile < tiles; tile++)
+        wait_at(EMPTIED + tile % 2, 3 * WARPGROUP);
 }
 
-// By the leader and the follower, eight heads to a warp. The queries keep their length, and the
-// logits are divided by it.
-__device__ void load_queries(const sparse_attention_args &args, workspace &space, int row_index,
-                             int position) {
-    constexpr int HEADS = WIDE_HEADS / (2 * WARPGROUP / WARP), CHUNKS = ENTRY_DIM / 8;
-    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    auto *source = reinterpret_cast<const uint4 *>(heads_of(args.queries, row_index));
-    uint4 chunks[HEADS][2];
+// The scorer.
+
+// Starts to copy the warp's heads as they are, and asks L2 for those of the row after.
+__device__ void fetch_queries(const sparse_attention_args &args, workspace &space, int row_index) {
+    int lane = threadIdx.x % WARP, heads = head_count(args);
+    if (row_index >= args.batch.count)
+        return;
 #pragma unroll
-    for (int i = 0; i < 2 * HEADS; i++)
-        chunks[i / 2][i % 2] = HEADS * warp + i / 2 < head_count(args)
-                                   ? __ldcg(source + HEADS * warp * CHUNKS + i * WARP + lane)
-                                   : uint4{};
-    __syncwarp();
-    space.turns[warp][lane] = turn_by(position, args.cache.frequencies[lane]);
-    __syncwarp();
+    for (int i = 0; i < 4; i++) {
+        int head = own_warp() * 16 + 4 * i + lane / 8;
+        const uint16_t *from =
+            heads_of(args.queries, row_index) + min(head, heads - 1) * ENTRY_DIM + lane % 8 * 8;
+        uint32_t to = shared_address(&space.queries[0].chunk(head, lane % 8));
 #pragma unroll
-    for (int i = 0; i < HEADS; i++) {
-        int head = HEADS * warp + i;
-        float squares = warp_sum(add_squares(add_squares(0, chunks[i][0]), chunks[i][1]));
-        if (lane == 0)
-            space.logit_scales[head] =
-                ENTRY_LOGIT_SCALE * rsqrtf(squares / ENTRY_DIM + args.cache.epsilon);
-        if (lane >= WARP - 8)
-            chunks[i][1] = rotate_bf16(chunks[i][1], space.turns[warp] + 4 * (lane % 8));
-        space.queries[lane / 8].chunk(head, lane % 8) = chunks[i][0];
-        space.queries[HALF + lane / 8].chunk(head, lane % 8) = chunks[i][1];
+        for (int j = 0; j < PANELS; j++)
+            copy_async<16>(to + j * sizeof(panel), from + 64 * j);
     }
-    publish_shared();
-    wait_at(QUERIES_READY, 2 * WARPGROUP);
+    commit_copies();
+    if (int next = row_index + gridDim.x; threadIdx.x % WARPGROUP == 0 && next < args.batch.count)
+        prefetch_to_l2(heads_of(args.queries, next), heads * ENTRY_DIM * sizeof(uint16_t));
 }
 
-// The first of a thread's two heads; the other is eight later.
-__device__ int own_head() {
-    return threadIdx.x % WARPGROUP / WARP * 16 + threadIdx.x % WARP / 4;
-}
-
-// A tile's weights, as the leader hands them over.
-struct tile_weights {
-    uint4 probabilities[STEPS];
-    float4 factors;
-};
-
-// The softmax of a thread's two heads. The sink is its first logit.
-struct head_softmax {
-    float scales[2], peaks[2], totals[2]; // totals are the thread's own
-
-    __device__ head_softmax(const sparse_attention_args &args, const workspace &space) {
+// Turns the copied heads into slices, in place, and gives the scales of the thread's two.
+__device__ void prepare_queries(workspace &space, const float2 *turns, float epsilon,
+                                float (&scales)[2]) {
+    int t = threadIdx.x % 4;
+    float2 squares[2] = {};
+    wait_for_copies<0>();
+    __syncwarp();
+    auto chunk = [&](int panel_index, int i) {
+        return space.queries[panel_index].chunk(own_line() + 8 * (i / 2), 2 * t + i % 2);
+    };
+    uint4 next[] = {chunk(0, 0), chunk(0, 1), chunk(0, 2), chunk(0, 3)};
+#pragma unroll
+    for (int j = 0; j < PANELS; j++)
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            int head = own_head() + 8 * i;
-            float sink = head < head_count(args) ? args.sinks[blockIdx.y * WIDE_HEADS + head] : 0;
-            scales[i] = space.logit_scales[head];
-            peaks[i] = fmaxf(LOG2_E * sink, NO_LOGIT);
-            totals[i] = threadIdx.x % 4 == 0;
+            uint4 low = next[2 * i], high = next[2 * i + 1];
+            if (j + 1 < PANELS) {
+                next[2 * i] = chunk(j + 1, 2 * i);
+                next[2 * i + 1] = chunk(j + 1, 2 * i + 1);
+            }
+            store_slice(space.queries[j], own_line() + 8 * i,
+                        j < CODED_GROUPS
+                            ? slice_of_query<false>(low, high, nullptr, squares[i])
+                            : slice_of_query<true>(low, high, turns + 8 * t, squares[i]));
         }
-    }
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        scales[i] = logit_scale(warp_sum<4>(squares[i].x + squares[i].y), epsilon);
+    publish_shared();
+    wait_at(QUERIES, WARPGROUP);
+}
 
-    __device__ tile_weights weigh(const workspace &space, int buffer, bool last) {
-        panel_sums logits = {};
-        pin(logits);
+__device__ void make_logits(const workspace &space, int buffer, panel_sums &logits) {
+    pin(logits);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        wait_at((half ? FILLED : HALF_FILLED) + buffer, 2 * WARPGROUP);
         begin_multiplying();
 #pragma unroll
-        for (int i = 0; i < 4 * PANELS; i++)
+        for (int i = 4 * HALF * half; i < 4 * HALF * (half + 1); i++)
             multiply_panels(logits, space.queries[i / 4].columns(i % 4),
-                            space.entries[buffer][i / 4].columns(i % 4));
-        finish_multiplying();
-        pin(logits);
+                            space.entries[buffer][i / 4].columns(i % 4), i > 0);
+    }
+    finish_multiplying();
+    pin(logits);
+}
 
-        float highest[] = {peaks[0], peaks[1]}, kept[2], inverses[2] = {};
+// The softmax of a thread's two heads.
+struct head_softmax {
+    float scales[2], references[2], totals[2]; // totals are the thread's own
+
+    __device__ void weigh(workspace &space, int buffer, bool last, panel_sums &logits) {
+        int lane = threadIdx.x % WARP;
+        uint64_t present = *reinterpret_cast<const uint64_t *>(space.present[buffer]);
+        if (~present) {
+            present >>= 2 * (lane % 4);
+#pragma unroll
+            for (int i = 0; i < 32; i++)
+                logits[i] = present >> (i / 4 * 8 + i % 2) & 1 ? logits[i] : -INFINITY;
+        }
+        float peaks[4] = {logits[0], logits[1], logits[2], logits[3]}, kept[2], sums[4] = {};
+#pragma unroll
+        for (int i = 4; i < 32; i++)
+            peaks[i % 4] = fmaxf(peaks[i % 4], logits[i]);
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            float peak = scales[i] * warp_max<4>(fmaxf(peaks[2 * i], peaks[2 * i + 1]));
+            bool raised = peak > references[i] + LOGIT_SLACK;
+            kept[i] = raised ? fast_exp2(references[i] - peak) : 1;
+            references[i] = raised ? peak : references[i];
+        }
 #pragma unroll
         for (int i = 0; i < 32; i++) {
-            float2 mask = space.masks[buffer][i / 4 * 4 + threadIdx.x % 4];
-            logits[i] = fmaf(logits[i], scales[i / 2 % 2], i % 2 ? mask.y : mask.x);
-            highest[i / 2 % 2] = fmaxf(highest[i / 2 % 2], logits[i]);
+            logits[i] = fast_exp2(fmaf(logits[i], scales[i / 2 % 2], -references[i / 2 % 2]));
+            sums[i % 4] += logits[i];
+        }
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            const float *eight = logits + 8 * step;
+            store_fragments(shared_address(&space.probabilities[buffer].chunk(
+                                own_warp() * 16 + lane % 16, 2 * step + lane / 16)),
+                            {pack_f16(eight[0], eight[1]), pack_f16(eight[2], eight[3]),
+                             pack_f16(eight[4], eight[5]), pack_f16(eight[6], eight[7])});
         }
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            highest[i] = warp_max<4>(highest[i]);
-            kept[i] = fast_exp2(peaks[i] - highest[i]);
-            peaks[i] = highest[i];
-            totals[i] *= kept[i];
+            totals[i] = totals[i] * kept[i] + (sums[2 * i] + sums[2 * i + 1]);
+            float inverse = last ? __fdividef(1, warp_sum<4>(totals[i])) : 0;
+            if (lane % 4 == 0)
+                space.factors[buffer][own_line() + 8 * i] = {kept[i], inverse};
         }
-        uint32_t pairs[16];
-#pragma unroll
-        for (int i = 0; i < 16; i++) {
-            float even = fast_exp2(logits[2 * i] - peaks[i % 2]);
-            float odd = fast_exp2(logits[2 * i + 1] - peaks[i % 2]);
-            totals[i % 2] += even + odd;
-            pairs[i] = pack_bf16(even, odd);
-        }
-        if (last)
-#pragma unroll
-            for (int i = 0; i < 2; i++)
-                inverses[i] = __fdividef(1, warp_sum<4>(totals[i]));
-        tile_weights weights;
-#pragma unroll
-        for (int i = 0; i < STEPS; i++)
-            weights.probabilities[i] = {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2],
-                                        pairs[4 * i + 3]};
-        weights.factors = {kept[0], kept[1], inverses[0], inverses[1]};
-        return weights;
+        publish_shared();
+        arrive_at(WEIGHED + buffer, 3 * WARPGROUP);
     }
 };
 
-__device__ void add_values(panel_sums (&sums)[HALF], tile_weights &weights, const panel *values) {
-    // The largest logit seldom changes after the first tiles.
-    if (__any_sync(ALL_LANES, weights.factors.x != 1 || weights.factors.y != 1))
+__device__ void run_scorer(const sparse_attention_args &args, workspace &space) {
+    int lane = threadIdx.x % WARP, buffer = 0, turned = 0;
+    fetch_queries(args, space, blockIdx.x);
+    for (int row_index = blockIdx.x; row_index < args.batch.count; row_index += gridDim.x) {
+        head_softmax softmax;
 #pragma unroll
-        for (int i = 0; i < 32 * HALF; i++)
-            sums[i / 32][i % 32] *= i / 2 % 2 ? weights.factors.y : weights.factors.x;
-#pragma unroll
-    for (int i = 0; i < HALF; i++) {
-        pin(sums[i]);
-        pin(weights.probabilities[i]);
+        for (int i = 0; i < 2; i++) { // the sink is the first logit
+            int head = blockIdx.y * WIDE_HEADS + min(own_line() + 8 * i, head_count(args) - 1);
+            softmax.references[i] = fmaxf(LOG2_E * args.sinks[head], NO_LOGIT);
+            softmax.totals[i] = lane % 4 == 0;
+        }
+        float2 *turns = space.turns[turned][own_warp()];
+        turns[lane] = turn_by(args.batch.rows[row_index].position, args.cache.frequencies[lane]);
+        turned = (turned + 1) % TURNED_ROWS;
+        prepare_queries(space, turns, args.cache.epsilon, softmax.scales);
+        panel_sums logits = {};
+        for (bool last = false; !last; buffer ^= 1) {
+            make_logits(space, buffer, logits);
+            last = space.last[buffer];
+            if (last) {
+                wait_at(QUERIES, WARPGROUP);
+                fetch_queries(args, space, row_index + gridDim.x);
+            }
+            softmax.weigh(space, buffer, last, logits);
+        }
     }
-    begin_multiplying();
-#pragma unroll
-    for (int step = 0; step < STEPS; step++)
-#pragma unroll
-        for (int i = 0; i < HALF; i++)
-            multiply_panel<true>(sums[i], weights.probabilities[step], values[i].rows(step));
-    finish_multiplying();
-#pragma unroll
-    for (int i = 0; i < HALF; i++)
-        pin(sums[i]);
 }
 
-template <bool Leader>
-__device__ void write_output(const sparse_attention_args &args, const workspace &space,
-                             int row_index, const panel_sums (&sums)[HALF], float4 factors) {
-    int t = threadIdx.x % 4;
+// The adders.
+
+using half_sums = float[2][64];
+
+template <bool Second>
+__device__ void write_head(const half_sums &sums, int lower, float scale, const float2 *turns,
+                           uint2 *output) {
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-        int head = own_head() + 8 * i;
-        float scale = i ? factors.w : factors.z;
-        auto pair = [&](int chunk) {
-            const float *two = &sums[chunk / 8][4 * (chunk % 8) + 2 * i];
+    for (int chunk = 0; chunk < 8 * HALF; chunk += 2) {
+        auto pair = [&](int odd) {
+            const float *two = &sums[chunk / 16][4 * (chunk % 16 + odd) + 2 * lower];
             float2 value = {scale * two[0], scale * two[1]};
-            if (!Leader && chunk / 8 == HALF - 1)
-                value = rotate_back(value, space.turns[threadIdx.x / WARP][4 * (chunk % 8) + t]);
+            if (Second && chunk / 8 == HALF - 1)
+                value = rotate_back(value, turns[4 * (chunk % 8) + 2 * (threadIdx.x % 4) + odd]);
             return pack_bf16(value.x, value.y);
         };
-        auto *output = reinterpret_cast<uint2 *>(heads_of(args.output, row_index)) +
-                       (head * ENTRY_DIM + (Leader ? 0 : ENTRY_DIM / 2)) / 4;
-        // Neighbours swap pairs, so that four lanes write a whole sector.
-#pragma unroll
-        for (int chunk = 0; chunk < 8 * HALF; chunk += 2) {
-            uint32_t first = pair(chunk), second = pair(chunk + 1);
-            uint32_t other = __shfl_xor_sync(ALL_LANES, t % 2 ? first : second, 1);
-            if (head < head_count(args))
-                output[2 * (chunk + t % 2) + t / 2] =
-                    t % 2 ? uint2{other, second} : uint2{first, other};
-        }
+        output[2 * chunk] = {pair(0), pair(1)};
     }
 }
 
-template <bool Leader>
-__device__ void run_multiplier(const sparse_attention_args &args, workspace &space) {
-    int thread = threadIdx.x % WARPGROUP, buffer = 0;
-    if (!Leader)
-        arrive_at(WEIGHTS_TAKEN, 2 * WARPGROUP);
+template <bool Second>
+__device__ void run_adder(const sparse_attention_args &args, workspace &space) {
+    int buffer = 0, turned = 0;
     for (int row_index = blockIdx.x; row_index < args.batch.count; row_index += gridDim.x) {
-        entry_list list(args, row_index);
-        int length = used_places(list);
-        if (length == 0)
-            continue;
-        load_queries(args, space, row_index, list.row.position);
-        head_softmax softmax(args, space);
-        panel_sums sums[HALF] = {};
-        tile_weights weights;
-        for (; length > 0; length -= TILE, buffer ^= 1) {
-            if (Leader) {
-                wait_at(BUFFER_FULL + buffer, 2 * WARPGROUP);
-                weights = softmax.weigh(space, buffer, length <= TILE);
-                wait_at(WEIGHTS_TAKEN, 2 * WARPGROUP);
+        half_sums sums = {};
+        float2 factors[2];
+        for (bool last = false; !last; buffer ^= 1) {
+            wait_at(WEIGHED + buffer, 3 * WARPGROUP);
+            last = space.last[buffer];
+            factors[0] = space.factors[buffer][own_line()];
+            factors[1] = space.factors[buffer][own_line() + 8];
+            if (__any_sync(ALL_LANES, factors[0].x != 1 || factors[1].x != 1))
 #pragma unroll
-                for (int i = 0; i < STEPS; i++)
-                    space.probabilities[i][thread] = weights.probabilities[i];
-                space.factors[thread] = weights.factors;
-                arrive_at(WEIGHTS_READY, 2 * WARPGROUP);
-            } else {
-                wait_at(WEIGHTS_READY, 2 * WARPGROUP);
+                for (int i = 0; i < 32 * HALF; i++)
+                    sums[i / 64][i % 64] *= factors[i / 2 % 2].x;
+            pin(sums[0]);
+            pin(sums[1]);
+            begin_multiplying();
 #pragma unroll
-                for (int i = 0; i < STEPS; i++)
-                    weights.probabilities[i] = space.probabilities[i][thread];
-                weights.factors = space.factors[thread];
-                arrive_at(WEIGHTS_TAKEN, 2 * WARPGROUP);
-            }
-            add_values(sums, weights, space.entries[buffer] + (Leader ? 0 : HALF));
-            arrive_at(BUFFER_FREE + buffer, THREADS);
+            for (int i = 0; i < 2 * STEPS; i++)
+                multiply_two_panels(sums[i % 2], space.probabilities[buffer].columns(i / 2),
+                                    space.entries[buffer][Second * HALF + i % 2 * 2].rows(i / 2));
+            finish_multiplying();
+            pin(sums[0]);
+            pin(sums[1]);
+            arrive_at(EMPTIED + buffer, 3 * WARPGROUP);
         }
-        write_output<Leader>(args, space, row_index, sums, weights.factors);
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            if (int head = own_line() + 8 * i; head < head_count(args))
+                write_head<Second>(sums, i, factors[i].y, space.turns[turned][own_warp()],
+                                   reinterpret_cast<uint2 *>(heads_of(args.output, row_index) +
+                                                             head * ENTRY_DIM +
+                                                             Second * ENTRY_DIM / 2) +
+                                       threadIdx.x % 4);
+        turned = (turned + 1) % TURNED_ROWS;
     }
-    if (Leader)
-        wait_at(WEIGHTS_TAKEN, 2 * WARPGROUP);
 }
 
 __global__ void __launch_bounds__(THREADS, 1)
@@ -324,16 +374,19 @@ __global__ void __launch_bounds__(THREADS, 1)
     extern __shared__ workspace spaces[];
     start_next();
     wait_for_inputs();
-    // The three share the 3 * 168 registers a thread that the block starts with.
+    // The four share the 4 * 128 registers a thread that the block starts with.
     int warpgroup = warpgroup_index();
     if (warpgroup == 0) {
-        raise_registers<208>();
-        run_multiplier<true>(args, spaces[0]);
+        raise_registers<160>();
+        run_adder<false>(args, spaces[0]);
     } else if (warpgroup == 1) {
-        raise_registers<176>();
-        run_multiplier<false>(args, spaces[0]);
+        raise_registers<160>();
+        run_adder<true>(args, spaces[0]);
+    } else if (warpgroup == 2) {
+        lower_registers<80>();
+        run_scorer(args, spaces[0]);
     } else {
-        lower_registers<120>();
+        lower_registers<112>();
         run_loader(args, spaces[0]);
     }
 }

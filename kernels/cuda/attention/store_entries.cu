@@ -143,7 +143,8 @@ __device__ void write_index_key(bool packed, float4 v, char *page, int key) {
         reinterpret_cast<float4 *>(page)[key * (INDEX_DIM / 4) + quad] = v;
         return;
     }
-    float scale = hadamard_and_scale(v);
+    v = hadamard(v);
+    float scale = q4_scale(v);
     v = e8m0_decode(254 - e8m0_encode(scale)) * v;
     auto *keys = reinterpret_cast<packed_index_page *>(page);
     reinterpret_cast<uint16_t *>(keys->codes[key])[quad] =

@@ -77,7 +77,7 @@ model *deepseek_v4_open(config_reader *reader) {
     self->query_rank = config_width(reader, "q_lora_rank", FP8_TILE);
     self->output_rank = config_width(reader, "o_lora_rank", FP8_TILE);
     self->index_heads = config_integer(reader, "index_n_heads", 1, CONFIG_MAX_HEADS);
-    base->entry_picks = config_integer(reader, "index_topk", 1, 4096);
+    base->entry_picks = config_integer(reader, "index_topk", 1, MAX_ENTRY_PICKS);
 
     // Window-only layers have no YaRN, and no layer has YaRN's magnitude.
     self->compressed_rotary = rotary_read(reader, ROTARY_DIM);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/operations.h"
+#include "stamp.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -21,6 +22,7 @@ typedef struct backend {
     bool (*reached)(device *dev, int mark);
     bool (*tunes_matrix)(const matrix *weight);
     void (*read_through)(device *dev, const void *memory, size_t bytes);
+    void (*stamp)(device *dev, const stamp_args *args);
     // NULL in a back end without graphs.
     void (*capture_begin)(device *dev);
     void *(*capture_end)(device *dev);
@@ -39,6 +41,7 @@ OPERATIONS(DECLARE_FORMS)
 
 void cpu_read_through(device *dev, const void *memory, size_t bytes);
 void cuda_read_through(device *dev, const void *memory, size_t bytes);
+void cuda_stamp(device *dev, const stamp_args *args);
 
 // Keeps the device's first failure.
 void device_fail(device *dev, shoal_status code, const char *format, ...) PRINTF_LIKE(3);

@@ -1,6 +1,7 @@
 // One process of a group, and all that it holds.
 #pragma once
 
+#include "worker/engine/pace.h"
 #include "worker/engine/recorder.h"
 #include "worker/engine/sizing.h"
 #include "worker/host/placement.h"
@@ -22,6 +23,7 @@ typedef struct rank {
     memory_budget budget;
     engine_limits limits;
     runner *steps;
+    pace *timing; // NULL in a job of one rank
     profiler *profile;
     char description[288];            // the model, and what its figures must be labelled with
     struct rank_identity *identities; // [job.size]

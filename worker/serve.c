@@ -38,12 +38,21 @@ static shoal_status wait_for_steps(rank *self, int may_remain) {
     return SHOAL_OK;
 }
 
+static shoal_status obey(rank *self, plan_header *plan) {
+    TRY(profiler_obey(self->profile, plan));
+    const float *own_seconds;
+    TRY(pace_follow(self->timing, plan, &own_seconds));
+    if (own_seconds && self->link)
+        link_report_pace(self->link, own_seconds);
+    return SHOAL_OK;
+}
+
 static shoal_status follow(rank *self) {
     plan_header most = plan_capacity(&self->limits);
     for (;;) {
         plan_header *plan = runner_next_plan(self->steps);
         TRY(comm_listen(self->team, plan, plan_bytes(&most)));
-        TRY(profiler_obey(self->profile, plan));
+        TRY(obey(self, plan));
         if (plan->kind == PLAN_STOP)
             return wait_for_steps(self, 0);
         TRY(wait_for_steps(self, plan->kind == PLAN_IDLE ? 0 : STEPS_IN_FLIGHT - 1));
@@ -54,7 +63,7 @@ static shoal_status follow(rank *self) {
 static shoal_status issue(rank *self, plan_header *plan) {
     profiler_mark(self->profile, plan);
     TRY(comm_announce(self->team, plan, plan_bytes(plan)));
-    TRY(profiler_obey(self->profile, plan));
+    TRY(obey(self, plan));
     uint64_t id;
     byte_array profile;
     if (profiler_take_report(self->profile, &id, &profile))

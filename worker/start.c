@@ -239,6 +239,8 @@ static shoal_status allocate_cache(rank *self) {
 }
 
 static shoal_status warm_up(rank *self) {
+    if (self->job.size > 1)
+        TRY(pace_open(self->dev, self->team, &self->timing));
     return runner_warm_up(self->steps, self->options.step_timeout);
 }
 
@@ -293,6 +295,7 @@ void rank_close(rank *self) {
     recorder_close(self->records);
     profiler_close(self->profile);
     runner_close(self->steps);
+    pace_close(self->timing);
     comm_close(self->rail);
     comm_close(self->team);
     imposed_picks_release(self->imposed, self->network, self->dev);

@@ -33,6 +33,12 @@ static void print_status(const Shoal__StatusReply *status) {
                group->dp, group->device, group->precision);
         for (size_t team = 0; team < group->n_teams; team++)
             print_team(group, group->teams[team]);
+        for (size_t number = 0; number < group->n_ranks; number++) {
+            const Shoal__RankStatus *rank = group->ranks[number];
+            if (rank->slow)
+                printf("  rank %u on %s is slow: its own work takes %.1f times that of its peers\n",
+                       rank->rank, rank->host, rank->slowdown);
+        }
     }
 }
 

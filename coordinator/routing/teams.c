@@ -59,6 +59,7 @@ void teams_cancel(teams *all, const team *to, uint64_t request_id) {
 
 static void free_team(team *gone) {
     prefix_hints_close(&gone->prefixes);
+    free(gone->own_seconds.items);
     wire_arena_free(&gone->arena);
     free(gone);
 }
@@ -209,6 +210,16 @@ static bool group_is_done(const teams *all, const team *member) {
     return true;
 }
 
+// What it points to lies in the mailbox.
+static void keep_heartbeat(team *member, const Worker__Heartbeat *beat) {
+    member->own_seconds.count = 0;
+    for (size_t i = 0; i < beat->n_own_seconds; i++)
+        ARRAY_PUSH(&member->own_seconds, beat->own_seconds[i]);
+    member->heartbeat = *beat;
+    member->heartbeat.base = (ProtobufCMessage){0};
+    member->heartbeat.own_seconds = member->own_seconds.items;
+}
+
 static void take_report(teams *all, team *member, const Worker__FromTeam *message) {
     member->silent_beats = 0;
     switch (message->body_case) {
@@ -219,8 +230,7 @@ static void take_report(teams *all, team *member, const Worker__FromTeam *messag
         all->listener.on_profile(all->listener.context, member, message->profile);
         break;
     case WORKER__FROM_TEAM__BODY_HEARTBEAT:
-        member->heartbeat = *message->heartbeat;
-        member->heartbeat.base = (ProtobufCMessage){0}; // it points into the mailbox
+        keep_heartbeat(member, message->heartbeat);
         if (message->heartbeat->leaving)
             mark_leaving(all, member);
         break;

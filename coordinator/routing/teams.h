@@ -1,7 +1,7 @@
 // The teams that have registered: who they are, whether they live, and the link to each.
 #pragma once
 
-#include "coordinator/request/served_model.h"
+#include "coordinator/request/generation.h"
 #include "coordinator/routing/prefix_hints.h"
 #include "proto/wire.h"
 #include "proto/worker.pb-c.h"
@@ -15,6 +15,7 @@ typedef struct team {
     wire_arena arena;
     double progress; // of loading, from 0 to 1
     Worker__Heartbeat heartbeat;
+    float_array own_seconds; // the heartbeat's
     // Counted in the coordinator's own beats, so that its own pause is not blamed on a team.
     int silent_beats;
     bool leaving; // as is all of its group

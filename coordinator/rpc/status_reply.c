@@ -1,6 +1,11 @@
 #include "coordinator/rpc/status_reply.h"
 
+#include "common/median.h"
+
 #include <string.h>
+
+// Uneven shards alone stay below this.
+static const double SLOW_RATIO = 1.5;
 
 static void *new_message(wire_arena *arena, const ProtobufCMessageDescriptor *type) {
     void *message = wire_arena_take(arena, 1, type->sizeof_message);
@@ -46,7 +51,25 @@ static Shoal__RankStatus *describe_rank(const team *member, size_t index, wire_a
     status->host = rank->host;
     status->pid = rank->pid;
     status->device = rank->device;
+    if (index < member->own_seconds.count)
+        status->own_seconds = member->own_seconds.items[index];
     return status;
+}
+
+static void compare_ranks(Shoal__GroupStatus *group, wire_arena *arena) {
+    double *times = wire_arena_take(arena, group->n_ranks, sizeof *times);
+    size_t count = 0;
+    for (size_t i = 0; i < group->n_ranks; i++)
+        if (group->ranks[i]->own_seconds > 0)
+            times[count++] = group->ranks[i]->own_seconds;
+    double middle = upper_median(times, count);
+    for (size_t i = 0; count > 1 && i < group->n_ranks; i++) {
+        Shoal__RankStatus *rank = group->ranks[i];
+        // Without a rank from the upper half, the middle of the sorted times is one place lower.
+        double usual = rank->own_seconds >= middle ? times[count / 2 - 1] : middle;
+        rank->slowdown = (float)(rank->own_seconds / usual);
+        rank->slow = rank->slowdown >= SLOW_RATIO;
+    }
 }
 
 static Shoal__GroupStatus *describe_group(const teams *all, team *const *members, size_t count,
@@ -72,6 +95,7 @@ static Shoal__GroupStatus *describe_group(const teams *all, team *const *members
         for (size_t rank = 0; rank < members[i]->facts->n_ranks; rank++)
             group->ranks[group->n_ranks++] = describe_rank(members[i], rank, arena);
     }
+    compare_ranks(group, arena);
     return group;
 }
 

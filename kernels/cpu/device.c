@@ -1,4 +1,5 @@
 // Some CPU cores. Work is done when its call returns.
+#include "common/clock.h"
 #include "cpu/cpu.h"
 #include "cpu/free_memory.h"
 
@@ -66,6 +67,11 @@ static bool tunes_matrix(const matrix *weight) {
 
 #define OPERATION_ENTRY(name) .run_##name = cpu_##name,
 
+static void stamp(device *dev, const stamp_args *args) {
+    (void)dev;
+    stamp_apply(args, (uint64_t)(1e9 * clock_seconds()));
+}
+
 static const backend table = {.close = close_cpu,
                               .free_bytes = free_bytes,
                               .allocate = allocate,
@@ -78,6 +84,7 @@ static const backend table = {.close = close_cpu,
                               .reached = reached,
                               .tunes_matrix = tunes_matrix,
                               .read_through = cpu_read_through,
+                              .stamp = stamp,
                               OPERATIONS(OPERATION_ENTRY)};
 
 static const vector_forms *widest_forms(void) {

@@ -104,6 +104,7 @@ static backend make_backend() {
         return state != cudaErrorNotReady && check(dev, state, "running kernels");
     };
     table.tunes_matrix = [](const matrix *weight) { return is_tuned(*weight); };
+    table.stamp = cuda_stamp;
     table.read_through = cuda_read_through;
     table.capture_begin = [](device *dev) {
         check(dev, cudaStreamBeginCapture(stream_of(dev), cudaStreamCaptureModeThreadLocal),

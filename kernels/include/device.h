@@ -33,6 +33,7 @@ typedef struct device {
     void *stream;            // cudaStream_t, for NCCL; NULL on the CPU
     double peak_flops;       // dense BF16, by the data sheet; FP8 is twice this. 0 on the CPU
     struct journal *journal; // or NULL; see journal.h
+    struct stopwatch *watch; // or NULL; see stopwatch.h
     // While set, operations and collectives do nothing but note the scratch they would need.
     bool measuring;
     void *scratch;

@@ -77,7 +77,9 @@ def test_a_transport_that_fails():
 
 @pytest.mark.gpu
 def test_gpus():
-    report = sections(shoal("doctor", "--device", "cuda", "--ranks", 2).stdout)
+    printed = shoal("doctor", "--device", "cuda", "--ranks", 2).stdout
+    print(printed)
+    report = sections(printed)
     health = r"GPU \d .* at \S+; cores .*\n +reads (\S+) GB/s; \d+ of \d+ MHz, .* ECC .*; driver \d"
     assert len(re.findall(health, report["Ranks"])) == 2
     for transport in ("MPI", "NCCL", "UCX"):

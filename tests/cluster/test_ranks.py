@@ -1,13 +1,16 @@
-"""What ranks do before they load: compare themselves, and take their share of the host."""
+"""Ranks among their peers: how they compare themselves, share a host, and show who is slow."""
 
 import json
 import os
 import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import program, run, serve, shoal
-from harness.tiny import SHARDS
+from harness import program, run, serve, shoal, wait_until
+from harness.tiny import SHARDS, tokens_of
 
 
 def refusal(model, tmp_path, *odd_words, odd_program=None):
@@ -69,7 +72,9 @@ def cores_of_ranks(cluster):
     for rank in [rank for group in cluster.status()["groups"] for rank in group["ranks"]]:
         threads = os.listdir(f"/proc/{rank['pid']}/task")
         (cores,) = {frozenset(os.sched_getaffinity(int(thread))) for thread in threads}
-        runs = [run.split("-") for run in rank["device"].split("; cores ")[1].split(",")]
+        runs = [
+            run.split("-") for run in rank["device"].split("; cores ")[1].split(";")[0].split(",")
+        ]
         assert cores == {n for run in runs for n in range(int(run[0]), int(run[-1]) + 1)}
         assert f"rank {rank['rank']}: runs on {rank['device']}\n" in cluster.log()
         found.append(cores)
@@ -94,3 +99,37 @@ def test_two_ranks_split_the_cores(tiny_llama, flag):
 def test_binding_can_be_left_out(tiny_llama):
     with serve(tiny_llama, "--ranks", 2, "--bind", "none") as cluster:
         assert cores_of_ranks(cluster) == [os.sched_getaffinity(0)] * 2
+
+
+def slow_ranks(cluster):
+    return [rank["rank"] for rank in cluster.status()["groups"][0]["ranks"] if rank["slow"]]
+
+
+def test_status_names_a_slow_rank(tiny_llama):
+    """Rank 1 is stopped for nine tenths of the time."""
+    with serve(tiny_llama, "--ranks", 2) as cluster, ThreadPoolExecutor() as pool:
+        assert slow_ranks(cluster) == []
+        victim = cluster.status()["groups"][0]["ranks"][1]["pid"]
+        answer = pool.submit(tokens_of, cluster, count=1000)
+        while not answer.done():
+            os.kill(victim, signal.SIGSTOP)
+            time.sleep(0.009)
+            os.kill(victim, signal.SIGCONT)
+            time.sleep(0.001)
+        wait_until(lambda: slow_ranks(cluster) == [1], "the next heartbeat")
+        assert f"rank 1 on {os.uname().nodename} is slow" in cluster.shoal("status").stdout
+
+
+@pytest.mark.gpu
+def test_gpu_ranks_are_bound_and_timed(tiny_llama):
+    flags = ["--device", "cuda", "--ranks", 2, "--cache-tokens", "4K", "--max-sequences", 1]
+    with serve(tiny_llama, *flags) as cluster:
+        tokens_of(cluster, count=36)
+
+        def ranks():
+            return cluster.status()["groups"][0]["ranks"]
+
+        wait_until(lambda: all(rank["own_seconds"] > 0 for rank in ranks()), "the next heartbeat")
+        print(cluster.shoal("status").stdout, ranks())
+        assert all(" at " in rank["device"] and rank["own_seconds"] < 1 for rank in ranks())
+        assert all(cores <= os.sched_getaffinity(0) for cores in cores_of_ranks(cluster))

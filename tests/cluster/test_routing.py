@@ -122,6 +122,30 @@ def test_a_leaving_group_finishes_what_it_has(server):
     assert [team.expect("shutdown")["status"] for team in teams] == [0, 0]
 
 
+@pytest.mark.parametrize(
+    ("seconds", "slowdowns"),
+    [
+        ([[2, 2], [7, 2]], [1, 1, 3.5, 1]),
+        ([[4], [1]], [4, 0.25]),
+        ([[2, 2.5], [0, 0]], [0.8, 1.25, 0, 0]),
+        ([[3], [0]], [0, 0]),
+    ],
+)
+def test_a_rank_is_compared_with_the_others_of_its_group(server, seconds, slowdowns):
+    for index, times in enumerate(seconds):
+        team = server.team(dp=2, team_index=index, ranks=[{"host": "node7"}] * len(times))
+        team.heartbeat = {"step": 1, "own_seconds": times}
+        team.report(heartbeat=team.heartbeat)
+    client = server.client()
+
+    def group():
+        return client.call("Status")["groups"][0]
+
+    wait_until(lambda: all(team["step"] for team in group()["teams"]), "the heartbeats")
+    assert [rank["slowdown"] for rank in group()["ranks"]] == pytest.approx(slowdowns)
+    assert [rank["slow"] for rank in group()["ranks"]] == [ratio > 2 for ratio in slowdowns]
+
+
 def test_a_long_request_goes_where_it_fits(server):
     server.team(group_id="small", max_context=50)
     large = server.team(group_id="large")

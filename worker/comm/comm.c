@@ -1,6 +1,7 @@
 #include "worker/comm/comm.h"
 
 #include "kernels/journal.h"
+#include "kernels/stopwatch.h"
 #include "worker/comm/transport.h"
 
 #include <stdio.h>
@@ -87,20 +88,30 @@ static void keep_failure(comm *self, shoal_status status) {
         snprintf(self->failure_message, sizeof self->failure_message, "%s", status_message());
 }
 
+static void begin_collective(comm *self, const char *name, size_t bytes) {
+    stopwatch_pause(self->dev);
+    journal_begin_collective(self->dev, name, bytes);
+}
+
+static void end_collective(comm *self) {
+    journal_end(self->dev);
+    stopwatch_resume(self->dev);
+}
+
 void comm_all_reduce(comm *self, float *values, size_t count) {
     if (!is_working(self) || !count)
         return;
-    journal_begin_collective(self->dev, "all_reduce", count * sizeof *values);
+    begin_collective(self, "all_reduce", count * sizeof *values);
     keep_failure(self, self->tensors->all_reduce(self->tensors, values, count));
-    journal_end(self->dev);
+    end_collective(self);
 }
 
 void comm_all_gather(comm *self, float *values, size_t count) {
     if (!is_working(self) || !count)
         return;
-    journal_begin_collective(self->dev, "all_gather", count * sizeof *values);
+    begin_collective(self, "all_gather", count * sizeof *values);
     keep_failure(self, self->tensors->all_gather(self->tensors, values, count));
-    journal_end(self->dev);
+    end_collective(self);
 }
 
 void comm_begin_exchange(comm *self, const parcel *outgoing, parcel *incoming, parcel_sizes sizes) {
@@ -112,16 +123,16 @@ void comm_begin_exchange(comm *self, const parcel *outgoing, parcel *incoming, p
     size_t bytes = 0;
     for (int peer = 0; peer < self->ranks.count; peer++)
         bytes += peer == self->ranks.rank ? 0 : outgoing[peer].bytes;
-    journal_begin_collective(self->dev, "exchange", bytes);
+    begin_collective(self, "exchange", bytes);
     keep_failure(self, self->tensors->begin_exchange(self->tensors, outgoing, incoming, sizes));
-    journal_end(self->dev);
+    end_collective(self);
 }
 
 bool comm_finish_exchange(comm *self) {
     if (is_working(self)) {
-        journal_begin_collective(self->dev, "exchange_wait", 0);
+        begin_collective(self, "exchange_wait", 0);
         keep_failure(self, self->tensors->finish_exchange(self->tensors));
-        journal_end(self->dev);
+        end_collective(self);
     }
     return self->failure == SHOAL_OK;
 }

@@ -1,6 +1,7 @@
 #include "worker/engine/runner.h"
 
 #include "common/clock.h"
+#include "kernels/stopwatch.h"
 
 #include <stdlib.h>
 
@@ -95,6 +96,8 @@ static shoal_status check_links(const runner *self) {
 static void compute(runner *self, const plan_header *shape) {
     model *network = self->network;
     step_plan plan = plan_at(self->plan, shape);
+    if (shape->max_run == 1)
+        stopwatch_begin_step(self->dev, &plan.header->sequences);
     op_begin_step(self->dev, &(begin_step_args){
                                  .count = shape->rows,
                                  .planned = plan.rows,
@@ -140,6 +143,7 @@ static void compute(runner *self, const plan_header *shape) {
                              .results = self->results,
                              .cursors = self->cursors,
                          });
+    stopwatch_end_step(self->dev);
 }
 
 // The largest step of this many rows and at most `max_run` a sequence.

@@ -42,6 +42,7 @@ struct coordinator_link {
     pthread_mutex_t lock; // guards this group
     pthread_cond_t arrived;
     team_report report;
+    float *own_seconds; // [tp]
     event_list events;
     command_list commands;
     finished_profile profile;
@@ -107,6 +108,11 @@ static void send_heartbeat(coordinator_link *link, const team_report *report) {
     beat.free_pages = (uint32_t)report->load.free_pages;
     beat.preemptions = report->load.preemptions;
     beat.leaving = *link->team.asked_to_leave;
+    beat.n_own_seconds = (size_t)link->team.layout.tp;
+    beat.own_seconds = wire_arena_take(&link->arena, beat.n_own_seconds, sizeof(float));
+    pthread_mutex_lock(&link->lock);
+    memcpy(beat.own_seconds, link->own_seconds, beat.n_own_seconds * sizeof(float));
+    pthread_mutex_unlock(&link->lock);
     SEND(link, heartbeat, HEARTBEAT, &beat);
     link->next_heartbeat = clock_seconds() + WIRE_HEARTBEAT_SECONDS;
 }
@@ -177,6 +183,8 @@ static void obey(coordinator_link *link, const Worker__ToTeam *message) {
                 (link_command){COMMAND_PROFILE, .profile = order_from_message(message->profile)});
         break;
     case WORKER__TO_TEAM__BODY_REGISTER_AGAIN:
+        if (link->ended) // it answers a heartbeat that crossed the Shutdown
+            break;
         log_warning("the coordinator has lost this team: dropping its requests and registering");
         pass_on(link, (link_command){.kind = COMMAND_CANCEL_ALL});
         begin_epoch(link);
@@ -248,6 +256,7 @@ static void free_link(coordinator_link *link) {
     for (size_t i = 0; i < link->commands.count; i++)
         request_clear(&link->commands.items[i].asked);
     free(link->commands.items);
+    free(link->own_seconds);
     free(link->events.items);
     free(link->profile.reply.items);
     free(link->sending.items);
@@ -275,6 +284,7 @@ shoal_status link_open(const char *run_dir_path, const team_identity *team, doub
     coordinator_link *link = NEW(coordinator_link, 1);
     link->team = *team;
     memcpy(link->endpoint, access.endpoint, sizeof link->endpoint);
+    link->own_seconds = NEW(float, (size_t)team->layout.tp);
     link->timeout = timeout;
     pthread_mutex_init(&link->lock, NULL);
     pthread_cond_init(&link->arrived, NULL);
@@ -322,6 +332,12 @@ void link_report_ready(coordinator_link *link, const engine_limits *limits) {
     link->report.limits = *limits;
     link->report.load.free_pages = limits->cache.pages;
     unlock_and_wake(link);
+}
+
+void link_report_pace(coordinator_link *link, const float *own_seconds) {
+    pthread_mutex_lock(&link->lock);
+    memcpy(link->own_seconds, own_seconds, (size_t)link->team.layout.tp * sizeof *own_seconds);
+    pthread_mutex_unlock(&link->lock);
 }
 
 void link_send(coordinator_link *link, event_list *events, scheduler_load load) {

@@ -55,6 +55,8 @@ void link_close(coordinator_link *link, shoal_status status);
 
 void link_report_progress(coordinator_link *link, uint64_t done, uint64_t total);
 void link_report_ready(coordinator_link *link, const engine_limits *limits);
+// For the next heartbeat: each rank's time for its own part of a decode step.
+void link_report_pace(coordinator_link *link, const float *own_seconds);
 
 // Sends the events, and empties the list. `load` goes with the next heartbeat.
 void link_send(coordinator_link *link, event_list *events, scheduler_load load);

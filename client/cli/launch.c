@@ -34,6 +34,10 @@ static bool user_places_ranks(const launch_plan *plan) {
     return user_gave(plan, "|H|host|default-hostfile|rf|rankfile|w|nodelist|N|nodes|");
 }
 
+static bool has_other_hosts(const launch_plan *plan) {
+    return plan->hosts.count || user_places_ranks(plan);
+}
+
 static shoal_status read_arguments(launch_plan *plan) {
     const settings *values = plan->values;
     for (int index = 0; index < values->tail_count; index++) {
@@ -62,7 +66,7 @@ int launch_ranks_asked(const settings *values) {
 shoal_status launch_plan_make(const settings *values, launch_plan *plan) {
     *plan = (launch_plan){.values = values, .ranks = launch_ranks_asked(values)};
     TRY(read_arguments(plan));
-    if (!plan->hosts.count && !user_places_ranks(plan))
+    if (!has_other_hosts(plan))
         TRY(host_list_of_job(&plan->hosts));
     if (values->launcher == LAUNCHER_SRUN && !getenv("SLURM_JOB_ID"))
         return FAIL(SHOAL_FAILED_PRECONDITION,
@@ -95,8 +99,7 @@ shoal_status launch_coordinator(const launch_plan *plan, child *started) {
     string_array words = {0};
     TRY(append_program(&words, "shoal-coordinator"));
     settings_forward(values, FOR_COORDINATOR, &words);
-    bool has_other_hosts = plan->hosts.count || user_places_ranks(plan);
-    if (has_other_hosts && !values->interface && !values->given[SETTING_worker_rpc])
+    if (has_other_hosts(plan) && !values->interface && !values->given[SETTING_worker_rpc])
         words_append(&words, "--worker-rpc=tcp://*:0", NULL);
     shoal_status status = child_start(started, memory_format("the coordinator"), &words, false);
     string_array_free(&words);
@@ -148,9 +151,10 @@ static void set_mpi_defaults(const launch_plan *plan, int group) {
     // For mpirun's own daemons; ranks see to the rest.
     if (plan->values->interface)
         setenv("OMPI_MCA_oob_tcp_if_include", plan->interface.selector, false);
-    if (plan->values->launcher == LAUNCHER_SRUN)
+    // By default a user's jobs share one scratch folder, and race to make and to remove it. But
+    // only the default has the host's name in it, which hosts with a common TMPDIR need.
+    if (plan->values->launcher == LAUNCHER_SRUN || has_other_hosts(plan))
         return;
-    // By default a user's jobs share one scratch folder, and race to make and to remove it.
     const char *temporary = getenv("TMPDIR");
     char *scratch =
         memory_format("%s/shoal-mpi.%d.%s%d", temporary && *temporary ? temporary : "/tmp",

@@ -46,7 +46,7 @@ class Cluster:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=environment({**(env or {}), TAG_VARIABLE: str(folder)}),
+                env=environment({"TMPDIR": str(folder), **(env or {}), TAG_VARIABLE: str(folder)}),
                 start_new_session=True,
             )
 

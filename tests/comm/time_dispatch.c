@@ -125,7 +125,7 @@ int main(void) {
 
     if (self.job.rank == 0)
         printf("         tokens     bytes    UCX us    MPI us  ratio   copy us\n");
-    static const int token_counts[] = {1, 4, 8, 32, 128, MOST_TOKENS};
+    static const int token_counts[] = {1, 4, 8, 32, 64, 96, 128, MOST_TOKENS};
     for (size_t i = 0; i < COUNT_OF(token_counts); i++) {
         int tokens = token_counts[i];
         compare(&self, "dispatch", tokens, message_bytes(V4, tokens), SIZES_VARY);

@@ -30,14 +30,15 @@ def test_a_layout(subjects, name, precision, dp, tp, transport):
     arithmetic = {"precision": precision, "routing": "own" if precision == "exact" else "random"}
     flags = ["--dp", dp, "--tp", tp, "--transport", transport]
     with subjects.cluster(name, *flags, **arithmetic) as recorder:
-        subjects.assert_as_one_rank(name, recorder.complete_together(REQUESTS), **arithmetic)
+        for answers in [recorder.complete(*REQUESTS[0])], recorder.complete_together(REQUESTS):
+            subjects.assert_as_one_rank(name, answers, **arithmetic)
         steps, log = recorder.steps(), recorder.cluster.log()
     uses_nccl = ON_GPU and transport == "auto"
     assert ("over NCCL" in log) == uses_nccl
 
     together = assert_teams_kept_step(steps, dp) if dp > 1 else [[step] for step in steps]
-    # Only answers are left by then.
-    decoding = together[-3:]
-    assert all(step["graph"] == uses_nccl for each in decoding for step in each)
     for each in together:
         assert len({(step["graph"], step["graph"] and step["rows"]) for step in each}) == 1
+    # The first request is two chunks and three tokens more; at the end only answers are left.
+    graphs = [each[0]["graph"] for each in together]
+    assert graphs[:5] + graphs[-3:] == [False] * 2 + [uses_nccl] * 6

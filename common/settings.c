@@ -125,13 +125,24 @@ static shoal_status read_flag(settings_user user, int argc, char *const *argv, i
                 word);
 }
 
+// A file of variables that was saved on Windows leaves a carriage return on each.
+static const char *get_variable(const char *name) {
+    const char *text = getenv(name);
+    if (!text || !*text || text[strlen(text) - 1] != '\r')
+        return text;
+    char *trimmed = memory_format("%.*s", (int)strlen(text) - 1, text);
+    setenv(name, trimmed, true);
+    free(trimmed);
+    return getenv(name);
+}
+
 // Fills what no flag gave. A blank variable counts as unset.
 static shoal_status read_variables(settings_user user, settings *values) {
     for (setting_id id = 0; id < SETTING_COUNT; id++) {
         if (id == SETTING_help || values->given[id] || !setting_is_for(&setting_rows[id], user))
             continue;
         setting_spelling variable = setting_variable(&setting_rows[id]);
-        const char *text = getenv(variable.text);
+        const char *text = get_variable(variable.text);
         if (text && !is_blank(text))
             TRY(set_from(values, id, variable.text, text));
     }

@@ -110,6 +110,10 @@ shoal_status host_list_read(const char *path, host_list *hosts) {
     return status;
 }
 
+static int slots_from(long number) {
+    return (int)MIN(MAX(number, 0), MOST_SLOTS);
+}
+
 shoal_status host_list_of_job(host_list *hosts) {
     const char *nodes = getenv("SLURM_JOB_NODELIST"), *tasks = getenv("SLURM_TASKS_PER_NODE");
     if (!nodes || !*nodes)
@@ -119,13 +123,20 @@ shoal_status host_list_of_job(host_list *hosts) {
                        SCONTROL_SECONDS, &names));
     shoal_status status = parse_lines(names, "the job's list of nodes", hosts);
     free(names);
+    // A job that asks for no number of tasks is told of one for each CPU.
+    if (!getenv("SLURM_NTASKS") && !getenv("SLURM_NTASKS_PER_NODE")) {
+        const char *gpus = getenv("SLURM_GPUS_ON_NODE");
+        for (size_t index = 0; gpus && index < hosts->count; index++)
+            hosts->items[index].slots = slots_from(strtol(gpus, NULL, 10));
+        return status;
+    }
     // "8(x2),4" is 8 tasks on each of two nodes, and 4 on the third.
     for (size_t index = 0; tasks && index < hosts->count; tasks = strchr(tasks, ',')) {
         char *end;
         long slots = strtol(tasks + (*tasks == ','), &end, 10);
         long repeats = strncmp(end, "(x", 2) == 0 ? strtol(end + 2, NULL, 10) : 1;
         for (; repeats > 0 && index < hosts->count; repeats--)
-            hosts->items[index++].slots = (int)MIN(MAX(slots, 0), MOST_SLOTS);
+            hosts->items[index++].slots = slots_from(slots);
         tasks = end;
     }
     return status;

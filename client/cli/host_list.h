@@ -18,7 +18,8 @@ typedef ARRAY(host_entry) host_list;
 // misreads a file that was saved on Windows.
 shoal_status host_list_read(const char *path, host_list *hosts);
 
-// Leaves the list empty outside a Slurm job.
+// A slot for each task or, if the job asked for none, for each GPU. Leaves the list empty outside a
+// Slurm job.
 shoal_status host_list_of_job(host_list *hosts);
 
 // Of all the hosts together; one that has none stated counts as one.

@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -35,6 +36,8 @@ static bool user_places_ranks(const launch_plan *plan) {
 }
 
 static bool has_other_hosts(const launch_plan *plan) {
+    if (plan->hosts.count == 1 && strcasecmp(plan->hosts.items[0].name, "localhost") == 0)
+        return false;
     return plan->hosts.count || user_places_ranks(plan);
 }
 
@@ -66,7 +69,7 @@ int launch_ranks_asked(const settings *values) {
 shoal_status launch_plan_make(const settings *values, launch_plan *plan) {
     *plan = (launch_plan){.values = values, .ranks = launch_ranks_asked(values)};
     TRY(read_arguments(plan));
-    if (!has_other_hosts(plan))
+    if (!plan->hosts.count && !user_places_ranks(plan))
         TRY(host_list_of_job(&plan->hosts));
     if (values->launcher == LAUNCHER_SRUN && !getenv("SLURM_JOB_ID"))
         return FAIL(SHOAL_FAILED_PRECONDITION,

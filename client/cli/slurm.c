@@ -71,7 +71,7 @@ static shoal_status submit(const char *command, settings values, settings_user u
     if (script < 0 || dprintf(script, "%s", scripts[values.launcher]) < 0)
         return FAIL(SHOAL_RESOURCE_EXHAUSTED, "cannot write the job's script: %s", strerror(errno));
     string_array words = {0};
-    words_append(&words, "sbatch", "--parsable", NULL);
+    words_append(&words, "sbatch", "--parsable", "--open-mode=append", NULL);
     if (launch_ranks_asked(&values))
         ARRAY_PUSH(&words,
                    memory_format("--ntasks=%d", launch_ranks_asked(&values) * (int)values.groups));

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import failed_start, serve
+from harness import failed_start, launch, serve
 from harness.tiny import tokens_of
 
 
@@ -53,6 +53,14 @@ def test_a_dead_link_is_named_before_loading(tiny_llama, hosts, flags):
         message = failed_start(tiny_llama, *flags, hosts=hosts)
     assert "could not reach rank" in message
     assert "--interface" in message
+
+
+def test_a_coordinator_out_of_reach_is_named_before_loading(tiny_llama, hosts):
+    flags = ["--worker-rpc", "127.0.0.1:0", "--coordinator-timeout", 1]
+    with launch(tiny_llama, *flags, "--", "--hostfile", hosts.hostfile(1), hosts=hosts) as cluster:
+        assert cluster.process.wait(120) == 1
+        assert "weights:" not in cluster.log()
+        assert "the coordinator at tcp://127.0.0.1:" in cluster.log().splitlines()[-1]
 
 
 def test_an_interface_that_is_not_there(tiny_llama, hosts):

@@ -38,7 +38,7 @@ def test_serves_and_says_how(tiny_llama):
 
 
 def test_groups_variables_and_arguments_for_mpirun(tiny_llama):
-    variables = {"SHOAL_GROUPS": "2", "SHOAL_SERVED_NAME": "two words"}
+    variables = {"SHOAL_GROUPS": "2", "SHOAL_SERVED_NAME": "two words\r"}
     with serve(tiny_llama, "--tp", 2, "--", "-x", "MARK=yes", env=variables) as cluster:
         status = cluster.status()
         assert status["model"]["name"] == "two words"

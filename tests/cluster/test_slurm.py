@@ -102,6 +102,13 @@ def test_serve_submits_and_follows_a_job(slurm, tiny_llama):
         assert tokens_of(cluster) == expected
 
 
+@pytest.mark.parametrize(("gpus", "ranks"), [("", 1), ("2", 2)])
+def test_a_job_that_asks_for_no_tasks(slurm, tiny_llama, tmp_path, gpus, ranks):
+    allocation = ["--nodes", 2] + [f"--export=ALL,SLURM_GPUS_ON_NODE={gpus}"] * bool(gpus)
+    start_job(slurm, "mpirun", allocation, tiny_llama, "--run-dir", tmp_path, *EXACT)
+    assert hosts_by_group(slurm, tmp_path) == [["node1"] * ranks + ["node2"] * ranks]
+
+
 def test_a_job_that_fails_says_why(slurm, tiny_llama):
     flags = ["--slurm", "--launcher", "srun", "--ranks", 3, "--tp", 2]
     with launch(tiny_llama, *flags, env=slurm.env, hosts=slurm.hosts) as cluster:

@@ -46,7 +46,7 @@ struct coordinator_link {
     event_list events;
     command_list commands;
     finished_profile profile;
-    bool ended;
+    bool answered, ended;
     shoal_status end_status;
     char end_message[STATUS_MESSAGE_BYTES];
 
@@ -198,6 +198,15 @@ static void obey(coordinator_link *link, const Worker__ToTeam *message) {
     }
 }
 
+static void note_answer(coordinator_link *link) {
+    if (link->answered) // only this thread writes it
+        return;
+    pthread_mutex_lock(&link->lock);
+    link->answered = true;
+    pthread_cond_signal(&link->arrived);
+    pthread_mutex_unlock(&link->lock);
+}
+
 static void receive_what_waits(coordinator_link *link) {
     shoal_status status;
     do {
@@ -207,6 +216,7 @@ static void receive_what_waits(coordinator_link *link) {
         if (status == SHOAL_OK && message->epoch == link->epoch) {
             link->last_heard = clock_seconds();
             obey(link, message);
+            note_answer(link);
         } else if (status != SHOAL_OK && status != SHOAL_NOT_FOUND) {
             end_with(link, FAIL(status, "cannot read the coordinator: %s", status_message()));
         }
@@ -277,6 +287,20 @@ static shoal_status start(coordinator_link *link, const run_dir_access *access) 
     return error ? FAIL(SHOAL_INTERNAL, "cannot start a thread: %s", strerror(error)) : SHOAL_OK;
 }
 
+// The link's thread ends the wait, by the timeout at the latest.
+static shoal_status await_answer(coordinator_link *link) {
+    pthread_mutex_lock(&link->lock);
+    while (!link->answered && !link->ended)
+        pthread_cond_wait(&link->arrived, &link->lock);
+    bool answered = link->answered;
+    pthread_mutex_unlock(&link->lock);
+    shoal_status status = SHOAL_OK;
+    if (link_has_ended(link, &status) && !answered)
+        return FAIL(status, "%s; give it an --interface that this host can reach",
+                    status_message());
+    return status;
+}
+
 shoal_status link_open(const char *run_dir_path, const team_identity *team, double timeout,
                        coordinator_link **opened) {
     run_dir_access access;
@@ -289,11 +313,12 @@ shoal_status link_open(const char *run_dir_path, const team_identity *team, doub
     pthread_mutex_init(&link->lock, NULL);
     pthread_cond_init(&link->arrived, NULL);
     shoal_status status = start(link, &access);
-    if (status == SHOAL_OK)
-        *opened = link;
-    else
+    if (status != SHOAL_OK) {
         free_link(link);
-    return status;
+        return status;
+    }
+    *opened = link;
+    return await_answer(link);
 }
 
 static void unlock_and_wake(coordinator_link *link) {

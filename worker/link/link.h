@@ -45,7 +45,8 @@ typedef struct link_command {
 typedef ARRAY(link_command) command_list;
 
 // Waits for a coordinator to appear in the run directory (NULL is the default one), and registers
-// the team as loading. `timeout` bounds, in seconds, that wait and any later silence.
+// the team as loading, which the coordinator must accept. `timeout` bounds, in seconds, each of
+// those waits and any later silence. If *opened is set it is to be closed, even on failure.
 shoal_status link_open(const char *run_dir_path, const team_identity *team, double timeout,
                        coordinator_link **opened);
 

@@ -7,120 +7,140 @@ constexpr int THREADS = 256, BLOCK_COLUMNS = 4 * THREADS;
 // copying does.
 constexpr int MOST_RUNS = 128;
 
+constexpr int NOWHERE = MAX_PARTIES; // the team of a pick that this rank does not send
+
 static_assert(4 * WARP == A8_GROUP && MAX_PARTIES == 2 * WARP && MAX_PICKS <= WARP);
 
-// The bit of the team to which this pick sends its row, or none.
-static __device__ __forceinline__ uint64_t team_bit(const pack_rows_args &args, int id) {
-    int holder = rank_of_expert(id, args.teams * args.team_ranks, args.expert_count);
-    bool sent = id >= 0 && holder % args.team_ranks == args.member;
-    return sent ? 1ull << holder / args.team_ranks : 0;
-}
+// A block's accounts, in shared memory.
+struct ledger {
+    uint8_t team_of_expert[MAX_EXPERTS];
+    int before[MAX_PARTIES];               // records of the rows before the block's own
+    int next[THREADS / WARP][MAX_PARTIES]; // each warp goes through those at its own pace
 
-// Adds to `records`, for each team, the rows before `end` that go to it.
-static __device__ void count_records(const pack_rows_args &args, int end, int *records) {
-    int lane = threadIdx.x % WARP;
-    for (int base = threadIdx.x - lane; base < end; base += THREADS) {
-        int row = base + lane, picks = row < end ? args.format.pick_count : 0;
-        uint64_t teams = 0;
-#pragma unroll 8
-        for (int k = 0; k < picks; k++)
-            teams |= team_bit(args, args.picks[row * picks + k]);
-        for (int team = 0; team < args.teams; team++) {
-            int count = __popc(__ballot_sync(ALL_LANES, teams >> team & 1));
-            if (lane == 0)
-                atomicAdd(&records[team], count);
+    // Needs no input, so the divisions are done while the kernel before still runs.
+    __device__ void open(const pack_rows_args &args) {
+        for (int id = threadIdx.x; id < args.expert_count; id += THREADS) {
+            int holder = rank_of_expert(id, args.teams * args.team_ranks, args.expert_count);
+            team_of_expert[id] =
+                holder % args.team_ranks == args.member ? holder / args.team_ranks : NOWHERE;
         }
+        if (threadIdx.x < MAX_PARTIES)
+            before[threadIdx.x] = 0;
+        __syncthreads();
     }
-}
+
+    __device__ int team_of(int id) const {
+        return id < 0 ? NOWHERE : team_of_expert[id];
+    }
+
+    __device__ void count_rows_before(const pack_rows_args &args, int end) {
+        constexpr int AT_ONCE = 8;
+        int pick_count = args.format.pick_count;
+        for (int row = threadIdx.x; row < end; row += THREADS) {
+            uint64_t entered = 0;
+            for (int base = 0; base < pick_count; base += AT_ONCE) {
+                int teams[AT_ONCE];
+#pragma unroll
+                for (int k = 0; k < AT_ONCE; k++)
+                    teams[k] = args.picks[row * pick_count + min(base + k, pick_count - 1)];
+#pragma unroll
+                for (int &team : teams)
+                    team = team_of(team);
+#pragma unroll
+                for (int team : teams) {
+                    uint64_t bit = team == NOWHERE ? 0 : 1ull << team;
+                    if (bit & ~entered)
+                        atomicAdd(&before[team], 1);
+                    entered |= bit;
+                }
+            }
+        }
+        __syncthreads();
+        for (int team = threadIdx.x % WARP; team < MAX_PARTIES; team += WARP)
+            next[threadIdx.x / WARP][team] = before[team];
+        __syncwarp();
+    }
+};
 
 // One thread's part of a record.
 struct record_piece {
     float4 values;
-    uint32_t codes;
-    uint8_t scale_code;
     int id; // lane k has pick k
     float weight;
 
     __device__ void read(const pack_rows_args &args, int row, int column) {
         const record_format &format = args.format;
         int lane = threadIdx.x % WARP, pair = row * format.pick_count + lane;
-        tensor input = {const_cast<void *>(args.input), format.type, format.width};
-        values = column < format.width ? load4(input, row, column) : float4{};
         id = lane < format.pick_count ? args.picks[pair] : -1;
         weight = lane < format.pick_count ? args.weights[pair] : 0;
+        tensor input = {const_cast<void *>(args.input), format.type, format.width};
+        values = column < format.width ? load4(input, row, column) : float4{};
     }
 
-    __device__ void quantise() {
+    // To the record of each lane in `holders`.
+    __device__ void write(const record_format &format, unsigned holders, char *own_record,
+                          int column) const {
         float peak =
             fmaxf(fmaxf(fabsf(values.x), fabsf(values.y)), fmaxf(fabsf(values.z), fabsf(values.w)));
-        float scale = e4m3_group_scale(warp_max(peak));
-        float4 scaled = (1.0f / scale) * values;
-        codes = pack_e4m3(scaled.x, scaled.y) | uint32_t{pack_e4m3(scaled.z, scaled.w)} << 16;
-        scale_code = e8m0_encode(scale);
-    }
-
-    __device__ void write(const record_format &format, char *record, int column) const {
-        if (column < 4 * format.pick_count) {
-            auto *picks = reinterpret_cast<int32_t *>(record + record_picks_offset(format));
-            picks[column / 4] = id;
-            picks[format.pick_count + column / 4] = __float_as_int(weight);
+        // Magnitudes are in the order of their bits.
+        uint32_t peak_bits = __reduce_max_sync(ALL_LANES, __float_as_uint(fmaxf(peak, 0)));
+        uint8_t scale_code = e8m0_encode(e4m3_group_scale(__uint_as_float(peak_bits)));
+        float4 scaled = e8m0_decode(2 * 127 - scale_code) * values;
+        uint32_t codes = pack_e4m3(scaled.x, scaled.y) | pack_e4m3(scaled.z, scaled.w) * 0x10000u;
+        size_t picks_offset = record_picks_offset(format);
+        for (; holders; holders &= holders - 1) {
+            char *record = reinterpret_cast<char *>(__shfl_sync(
+                ALL_LANES, reinterpret_cast<uintptr_t>(own_record), __ffs(holders) - 1));
+            if (column < 4 * format.pick_count) {
+                auto *picks = reinterpret_cast<int32_t *>(record + picks_offset + column);
+                picks[0] = id;
+                picks[format.pick_count] = __float_as_int(weight);
+            }
+            if (format.quantised && column < format.width) {
+                *reinterpret_cast<uint32_t *>(record + column) = codes;
+                if (column % A8_GROUP == 0)
+                    record[format.width + column / A8_GROUP] = scale_code;
+            } else if (column < format.width) {
+                store4({record, format.type, format.width}, 0, column, values);
+            }
         }
-        if (column >= format.width)
-            return;
-        if (!format.quantised) {
-            store4({record, format.type, format.width}, 0, column, values);
-            return;
-        }
-        *reinterpret_cast<uint32_t *>(record + column) = codes;
-        if (column % A8_GROUP == 0)
-            record[format.width + column / A8_GROUP] = scale_code;
     }
 };
 
 static __global__ void __launch_bounds__(THREADS) pack_kernel(pack_rows_args args, int run_rows) {
-    __shared__ int before[MAX_PARTIES];
+    __shared__ ledger accounts;
     start_next();
     int first = blockIdx.x * run_rows, end = min(first + run_rows, args.count);
     int lane = threadIdx.x % WARP, column = blockIdx.y * BLOCK_COLUMNS + 4 * threadIdx.x;
-    if (threadIdx.x < MAX_PARTIES)
-        before[threadIdx.x] = 0;
-    __syncthreads();
+    int *next_place = accounts.next[threadIdx.x / WARP];
+    bool reports = blockIdx.y == 0 && threadIdx.x < WARP;
+    accounts.open(args);
     wait_for_inputs();
     record_piece next;
     if (first < end)
         next.read(args, first, column);
-    count_records(args, first, before);
-    __syncthreads();
+    accounts.count_rows_before(args, first);
 
-    // Lane l counts for teams l and l + WARP.
-    int records[2] = {before[lane], before[lane + WARP]};
-    bool keeps_accounts = blockIdx.y == 0 && threadIdx.x < WARP;
     for (int row = first; row < end; row++) {
         record_piece piece = next;
         if (row + 1 < end)
             next.read(args, row + 1, column);
-        if (args.format.quantised)
-            piece.quantise();
-        uint64_t bit = team_bit(args, piece.id);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            unsigned teams = __reduce_or_sync(ALL_LANES, static_cast<unsigned>(bit >> half * WARP));
-            for (unsigned left = teams; left; left &= left - 1) {
-                int team = __ffs(left) - 1, place = __shfl_sync(ALL_LANES, records[half], team);
-                char *message = args.messages + (half * WARP + team) * args.message_stride;
-                piece.write(args.format, message + message_bytes(args.format, place), column);
-            }
-            bool sent = teams >> lane & 1;
-            if (int team = half * WARP + lane; keeps_accounts && team < args.teams)
-                args.places[row * args.teams + team] = sent ? records[half] : -1;
-            records[half] += sent;
-        }
+        // Of the picks that lead to one team, the first holds the record.
+        int team = accounts.team_of(piece.id);
+        bool holds = __ffs(__match_any_sync(ALL_LANES, team)) - 1 == lane && team != NOWHERE;
+        int place = holds ? next_place[team]++ : 0;
+        char *record =
+            args.messages + team * args.message_stride + message_bytes(args.format, place);
+        piece.write(args.format, __ballot_sync(ALL_LANES, holds), record, column);
+        for (int other = lane; reports && other < args.teams; other += WARP)
+            args.places[row * args.teams + other] = -1;
+        __syncwarp();
+        if (reports && holds)
+            args.places[row * args.teams + team] = place;
     }
-#pragma unroll
-    for (int half = 0; half < 2; half++)
-        if (int team = half * WARP + lane; keeps_accounts && end == args.count && team < args.teams)
-            *reinterpret_cast<int32_t *>(args.messages + team * args.message_stride) =
-                args.counts[team] = records[half];
+    for (int team = lane; reports && end == args.count && team < args.teams; team += WARP)
+        *reinterpret_cast<int32_t *>(args.messages + team * args.message_stride) =
+            args.counts[team] = next_place[team];
 }
 
 void cuda_pack_rows(device *dev, const pack_rows_args *args) {
@@ -173,37 +193,56 @@ void cuda_unpack_rows(device *dev, const unpack_rows_args *args) {
     launch(dev, unpack_kernel, {args->firsts[args->message_count], THREADS}, *args);
 }
 
+static __device__ __forceinline__ float4 widen(float4 values) {
+    return values;
+}
+
+static __device__ __forceinline__ float4 widen(uint2 values) {
+    return unpack_bf16(values);
+}
+
+// `Four` holds four elements of a term. Lane l looks term l up, so that the loads of those that a
+// row has can all be under way at once.
+template <typename Four>
 static __global__ void __launch_bounds__(THREADS)
     combine_kernel(const __grid_constant__ combine_rows_args args) {
     constexpr int AT_ONCE = 8;
     start_next();
+    int row = blockIdx.x, lane = threadIdx.x % WARP, fours = args.output.width / 4;
+    int index = blockIdx.y * THREADS + threadIdx.x;
+    bool within = index < fours;
+    float4 *output = static_cast<float4 *>(args.output.data) + size_t(row) * fours + index;
+    // Lanes read different parameters one after another, so that is done before the wait.
+    auto *term = static_cast<const Four *>(args.terms[min(lane, args.term_count - 1)]);
     wait_for_inputs();
-    int row = blockIdx.x, column = blockIdx.y * BLOCK_COLUMNS + 4 * threadIdx.x;
-    if (column >= args.output.width)
-        return;
-    float4 sum = args.accumulate ? load4(args.output, row, column) : float4{};
-    for (int base = 0; base < args.term_count; base += AT_ONCE) {
-        int places[AT_ONCE];
-        float4 terms[AT_ONCE];
+    float4 sum = args.accumulate && within ? *output : float4{};
+    for (int base = 0; base < args.term_count; base += WARP) {
+        if (base)
+            term = static_cast<const Four *>(args.terms[base + lane]);
+        int place = base + lane >= args.term_count ? -1
+                    : args.places ? args.places[row * args.term_count + base + lane]
+                                  : row;
+        auto own = reinterpret_cast<uintptr_t>(term + size_t(max(place, 0)) * fours);
+        for (unsigned left = __ballot_sync(ALL_LANES, place >= 0); left;) {
+            Four loaded[AT_ONCE];
 #pragma unroll
-        for (int k = 0; k < AT_ONCE; k++)
-            places[k] = base + k >= args.term_count ? -1
-                        : args.places               ? args.places[row * args.term_count + base + k]
-                                                    : row;
+            for (Four &values : loaded) {
+                auto *from =
+                    reinterpret_cast<const Four *>(__shfl_sync(ALL_LANES, own, __ffs(left) - 1));
+                values = left && within ? from[index] : Four{};
+                left &= left - 1;
+            }
 #pragma unroll
-        for (int k = 0; k < AT_ONCE; k++) {
-            tensor term = {const_cast<void *>(args.terms[base + k]), args.term_type,
-                           args.output.width};
-            terms[k] = places[k] >= 0 ? load4(term, places[k], column) : float4{};
+            for (Four values : loaded)
+                sum = sum + widen(values);
         }
-#pragma unroll
-        for (float4 term : terms)
-            sum = sum + term;
     }
-    store4(args.output, row, column, sum);
+    if (within)
+        *output = sum;
 }
 
 void cuda_combine_rows(device *dev, const combine_rows_args *args) {
     dim3 grid(args->count, CEIL_DIV(args->output.width, BLOCK_COLUMNS));
-    launch(dev, combine_kernel, {grid, THREADS}, *args);
+    launch(dev, args->term_type == ELEMENT_F32 ? combine_kernel<float4> : combine_kernel<uint2>,
+           {grid, THREADS}, *args);
 }

@@ -22,7 +22,7 @@ MODELS = {
             "compress_ratios": [4, 128],
             "num_attention_heads": 8,
             "o_groups": 8,
-            "moe_intermediate_size": 512,
+            "moe_intermediate_size": 1024,
             "n_routed_experts": 13,
             "num_experts_per_tok": 3,
         },

@@ -62,8 +62,7 @@ static void send_message(carrier *base, int to, parcel message) {
     ucx_carrier *self = (ucx_carrier *)base;
     ucx_link *link = &self->links[to];
     ucp_request_param_t options = {
-        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                        (getenv("FC") ? UCP_OP_ATTR_FLAG_FAST_CMPL : 0),
+        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
         .cb.send = on_sent,
         .user_data = &link->sent,
     };

@@ -3,6 +3,11 @@
 
 #include <stdio.h>
 
+// Shares of a routed expert's hidden width stay whole units of the tuned products.
+enum {
+    ROUTED_HIDDEN_UNIT = 256
+};
+
 static const slice WHOLE = {SLICE_WHOLE, 0, 0};
 
 static void declare_mix(const deepseek_v4 *self, weight_plan *weights, mix_weights *mix, int logits,
@@ -134,7 +139,7 @@ static void declare_experts(deepseek_v4 *self, weight_plan *weights, device_aren
                    shard_slice(&base->shard, SLICE_ROWS, spec.hidden, FP8_TILE), name);
 
     spec.format = MATRIX_MXFP4;
-    deal_experts(&layer->routed, base, spec.hidden, A8_GROUP, buffers);
+    deal_experts(&layer->routed, base, spec.hidden, ROUTED_HIDDEN_UNIT, buffers);
     snprintf(name, sizeof name, "layers.%d.ffn.experts", index);
     declare_routed_experts(weights, &layer->routed, &spec, name);
 }

@@ -1,6 +1,7 @@
 #include "client/cli/child.h"
 
 #include "client/cli/process.h"
+#include "common/numbers.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -58,11 +59,19 @@ static void extend_notice(child *source, const char *line) {
     }
 }
 
+// Launchers say these on the way to a notice that names a cause.
+static bool is_mere_news(const char *notice) {
+    static const char *const patterns[] = {"Primary job*terminated normally*",
+                                           "MPI_ABORT was invoked*", "Forwarding signal*",
+                                           "got SIGCONT*"};
+    for (size_t index = 0; index < COUNT_OF(patterns); index++)
+        if (matches(patterns[index], notice))
+            return true;
+    return false;
+}
+
 static void finish_notice(child *source) {
-    // mpirun says these before any notice that names a cause.
-    if (source->notice.count > 0 && !source->first_notice &&
-        !matches("MPI_ABORT was invoked*", source->notice.items) &&
-        !matches("Primary job*terminated normally*", source->notice.items))
+    if (source->notice.count > 0 && !source->first_notice && !is_mere_news(source->notice.items))
         source->first_notice = memory_format("%s", source->notice.items);
     source->notice.count = 0;
 }

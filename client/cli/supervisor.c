@@ -20,7 +20,9 @@
 static const double START_POLL_SECONDS = 0.02;
 static const double STATUS_CALL_SECONDS = 2;
 static const double GUEST_POLL_SECONDS = 1;
-static const double EXIT_SECONDS = 5; // for a program that was told to exit, before harsher means
+// For a program that was told to exit, before harsher means. Two such waits in a row must fit in
+// the ten seconds after scancel.
+static const double EXIT_SECONDS = 4;
 
 typedef struct supervisor {
     const settings *values;
@@ -101,7 +103,9 @@ static void note_end(supervisor *self, child *ended, int wait_status) {
     ended->pid = 0;
     ended->wait_status = wait_status;
     child_relay(ended, self->relay);
-    if (self->terminating || (self->ready && wait_status == 0))
+    // scancel signals every process of a job at once.
+    bool is_cancelled = self->stop_requests > 0 && getenv("SLURM_JOB_ID");
+    if (self->terminating || is_cancelled || (self->ready && wait_status == 0))
         return;
     bool goes_on = self->ready && ended != self->children && has_work(self);
     child_explain_end(ended);

@@ -68,6 +68,7 @@ def test_a_job_answers_and_scancel_leaves_nothing(slurm, smollm2, tmp_path, laun
     slurm.run("scancel", job)
     wait_until(lambda: not slurm.hosts.processes(), "the job's processes to end", 10)
     assert not (tmp_path / "cluster.json").exists()
+    assert "shoal serve: error" not in slurm.output(job)
 
 
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])

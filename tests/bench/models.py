@@ -42,6 +42,9 @@ QWEN3_SMALL = {
 }
 
 
+SMALL: dict[str, dict[str, Any]] = {"deepseek_v4": V4_SMALL, "qwen3_moe": QWEN3_SMALL}
+
+
 def write_model(folder: Path, family: str, changes: dict[str, Any]) -> Path:
     """The tests' config of this family, which has the real widths, with these changes."""
     config = json.loads((CONFIGS / f"{family}.json").read_text()) | changes

@@ -2,19 +2,41 @@
 
 import contextlib
 import json
+import subprocess
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harness.cluster import Cluster
-from harness.programs import wait_until
+from harness.programs import environment, program, wait_until
+
+LONGEST_LOAD = 3600  # seconds
 
 
 def bench(cluster: Cluster, *flags: object) -> Any:
-    return json.loads(cluster.shoal("bench", "--json", *flags, timeout=3600).stdout)
+    return json.loads(cluster.shoal("bench", "--json", *flags, timeout=LONGEST_LOAD).stdout)
+
+
+@contextlib.contextmanager
+def start_profile(
+    cluster: Cluster, *flags: object, teams: int = 1
+) -> Iterator[subprocess.Popen[str]]:
+    """A `shoal profile` whose order has reached the leaders. It is killed when the block ends."""
+
+    def orders() -> int:
+        return cluster.log().count("profiling up to")
+
+    wanted, pipe = orders() + teams, subprocess.PIPE
+    words = [program("shoal"), "profile", "--run-dir", cluster.run_dir, "--wait", LONGEST_LOAD]
+    command = [str(word) for word in (*words, *flags)]
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=environment()) as child:
+        try:
+            wait_until(lambda: orders() >= wanted or child.poll() is not None, "the order")
+            yield child
+        finally:
+            child.kill()
 
 
 @dataclass
@@ -24,17 +46,16 @@ class Profile:
 
 
 @contextlib.contextmanager
-def profiling(cluster: Cluster, *flags: object, teams: int = 1) -> Iterator[Profile]:
+def profiling(
+    cluster: Cluster, *flags: object, teams: int = 1, patience: float = 30
+) -> Iterator[Profile]:
     """Profiles the work that the block sends. The result is filled in when the block ends."""
     profile = Profile()
-
-    def orders() -> int:
-        return cluster.log().count("profiling up to")
-
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
-        saved, wanted = Path(folder) / "profile.json", orders() + teams
-        command = pool.submit(cluster.shoal, "profile", "--save", saved, *flags, timeout=3600)
-        wait_until(lambda: orders() >= wanted or command.done(), "the leaders to take the order")
+    with (
+        tempfile.NamedTemporaryFile() as saved,
+        start_profile(cluster, "--save", saved.name, *flags, teams=teams) as child,
+    ):
         yield profile
-        profile.table = command.result().stdout
-        profile.ranks = json.loads(saved.read_text())["ranks"]
+        profile.table, error = child.communicate(timeout=patience)
+        assert child.returncode == 0, error
+        profile.ranks = json.loads(Path(saved.name).read_text())["ranks"]

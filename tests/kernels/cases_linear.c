@@ -133,6 +133,7 @@ KERNEL_CASES(linear) {
                BF16(256, F32), BF16(64, F32)),
         LINEAR("v4_queries", 1024, 1, NORM | QUANTISE, SOME_ROWS, TIMED_ROWS, FP8(32768, BF16),
                FP8(8192, BF16)),
+        LINEAR("v4_query_up", 1024, 1, NORM | QUANTISE, ROWS(1), ROWS(1, 8, 16), FP8(32768, BF16)),
         LINEAR("v4_groups", 4096, 8, 0, SOME_ROWS, TIMED_ROWS, FP8(8192, BF16)),
         LINEAR("v4_output", 8192, 1, QUANTISE, SOME_ROWS, ROWS(1, 8, 16, 64, 256, 4096),
                FP8(4096, F32)),

@@ -1,0 +1,5 @@
+if(SHOAL_HAS_CUDA)
+  add_executable(time_cublaslt time_cublaslt.c)
+  target_link_libraries(time_cublaslt PRIVATE kernels CUDA::cublasLt)
+  set_target_properties(time_cublaslt PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+endif()

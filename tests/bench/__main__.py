@@ -1,0 +1,78 @@
+"""Makes the GPU figures of docs/performance.md, on one GPU of 80 GB, with random weights.
+
+cd tests && python -m bench [SECTION...] [--out DIR] [--serve="FLAGS"]
+"""
+
+import argparse
+import shlex
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+from bench import kernels, served
+from bench.session import Session
+
+# In the order in which they run. The first six share one cluster.
+SECTIONS = {
+    "decode": served.decode,
+    "prefill": served.prefill,
+    "batch": served.batch,
+    "streams": served.streams,
+    "long": served.long,
+    "million": served.million,
+    "rank": served.rank_of_eight,
+    "qwen": served.qwen,
+    "transformers": served.transformers,
+    "kernels": kernels.kernels,
+}
+
+
+def parse() -> argparse.Namespace:
+    listing = "\n".join(f"  {name:14}{section.__doc__}" for name, section in SECTIONS.items())
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description=__doc__,
+        epilog=f"sections (by default all but batch):\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION")
+    parser.add_argument("--out", type=Path, default=Path("../build/figures"), metavar="DIR")
+    parser.add_argument("--experts", type=int, default=96, help="of the whole-width V4 model")
+    parser.add_argument("--traces", action="store_true", help="keep each profile's trace")
+    parser.add_argument("--rehearse", action="store_true", help="small models on the CPU")
+    parser.add_argument(
+        "--serve", dest="flags", type=shlex.split, default=[], help="more flags for shoal serve"
+    )
+    options = parser.parse_args()
+    for name in set(options.sections) - set(SECTIONS):
+        parser.error(f"there is no section {name}")
+    return options
+
+
+def main() -> int:
+    options = parse()
+    options.out.mkdir(parents=True, exist_ok=True)
+    wanted, failed = options.sections or set(SECTIONS) - {"batch"}, []
+    with tempfile.TemporaryDirectory() as scratch:
+        session = Session(options, Path(scratch))
+        try:
+            for name in [name for name in SECTIONS if name in wanted]:
+                session.section, began = name, time.monotonic()
+                try:
+                    SECTIONS[name](session)
+                except Exception:  # the other sections may still be sound
+                    traceback.print_exc()
+                    failed.append(name)
+                    session.stop_cluster()
+                print(f"# {name} took {time.monotonic() - began:.1f} s", flush=True)
+        finally:
+            session.stop_cluster()
+    if failed:
+        print(f"failed: {' '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

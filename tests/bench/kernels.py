@@ -1,0 +1,67 @@
+"""Figures of single kernels: in a graph, on random weights that rotate beyond L2."""
+
+import re
+from typing import NamedTuple
+
+from bench.session import Session
+from harness import BUILD_DIR, program, run
+
+# Each 33 MB matrix's case, and its shape. cuBLASLt does wo_a's eight groups as one product.
+MATRICES = {
+    "wq_b": ("linear/v4_query_up", "32768x1024"),
+    "wo_a": ("linear/v4_groups", "8192x4096"),
+    "wo_b": ("linear/v4_output", "4096x8192"),
+}
+ROWS = 1, 8, 16
+EXPERTS_DECODE = "experts/v4_all_here/1"
+EXPERTS_PREFILL = {192: "experts/v4_48_experts/1536", 512: "experts/v4_48_experts/4096"}
+ATTENTION = "sparse_attention/packed/r4/h64/k512/prefill-2K@6K"
+
+
+class Timing(NamedTuple):
+    us: float
+    floor_us: float
+    tflops: float
+
+    def of_bandwidth(self) -> str:
+        return f"{self.us:.1f} µs, {self.floor_us / self.us:.0%} of the bandwidth"
+
+
+def test_program(name: str) -> object:
+    built = BUILD_DIR / "tests/bin" / name
+    return built if built.exists() else program(name)
+
+
+def time_cases(session: Session, names: list[str]) -> dict[str, Timing]:
+    lines = run(test_program("kernel_cases"), "--time", *names).stdout
+    session.keep("kernels.txt", lines)
+    session.note("kernels", lines.splitlines()[0])
+    pattern = r"^(\S+) +(\S+) us +floor +(\S+) us .* GB/s(?: +(\S+) TFLOP/s)?"
+    return {
+        name: Timing(float(us), float(floor), float(tflops or 0))
+        for name, us, floor, tflops in re.findall(pattern, lines, re.MULTILINE)
+    }
+
+
+def kernels(session: Session) -> None:
+    """MXFP4 experts, FP8 products beside cuBLASLt, and sparse attention in prefill."""
+    session.stop_cluster()
+    products = [(name, rows, *MATRICES[name]) for name in MATRICES for rows in ROWS]
+    cases = [f"{case}/{rows}" for _, rows, case, _ in products]
+    timed = time_cases(session, [*cases, EXPERTS_DECODE, *EXPERTS_PREFILL.values(), ATTENTION])
+    session.note("MXFP4 experts, decode", timed[EXPERTS_DECODE].of_bandwidth(), "≥ 85%")
+    for rows, case in EXPERTS_PREFILL.items():
+        target = "≥ 750 TFLOP/s" if rows == 512 else ""
+        session.note(
+            f"MXFP4 experts, {rows} rows each", f"{timed[case].tflops:.0f} TFLOP/s", target
+        )
+    measured = f"{timed[ATTENTION].tflops:.0f} TFLOP/s"
+    session.note("sparse attention in prefill", measured, "≥ 500 TFLOP/s")
+
+    shapes = [f"{shape}x{rows}" for _, rows, _, shape in products]
+    peer = run(test_program("time_cublaslt"), *shapes).stdout.splitlines()
+    for (name, rows, _, _), case, line in zip(products, cases, peer, strict=True):
+        whole, blocks = map(float, line.split()[1:])
+        baseline = f"cuBLASLt {blocks:.1f} µs with block scales, {whole:.1f} with one"
+        measured = f"{timed[case].of_bandwidth()}; {baseline}"
+        session.note(f"FP8 {name}, rows: {rows}", measured, "≥ 88%, and ahead of cuBLASLt")

@@ -1,0 +1,217 @@
+"""Figures of whole models, served over HTTP. Times come from `shoal bench` with no profiler
+attached; floors come from `shoal profile`, on the same prompts in the same cluster."""
+
+import json
+import random
+import re
+import sys
+from typing import Any
+
+from bench import models
+from bench.session import Session
+from harness import ROOT, Cluster, run
+from harness.measuring import bench, profiling
+
+K = 1024
+STREAMS, SNAPSHOTS = 64, 512
+# Bytes of V4-Flash's state, from its shapes: for a token, for a sequence and for a snapshot.
+STATE_BYTES = 3514, 15.4e6, 4.1e6
+
+# The kernels of another engine on eight H20s, with their mean microseconds, and our operations.
+H20_KERNELS = [
+    ("FP4 expert product", "133 for one matrix of one expert", "experts"),
+    ("FP8 product", "98 tiled, 31 plain", "linear (FP8|mixed)"),
+    ("routing", "131", "route"),
+    ("hyper-connection coefficients", "64", "mix_streams"),
+    ("window and compressed attention", "133", "sparse_attention"),
+    ("indexer selection", "190", "select_entries"),
+    ("compressor update", "15", "store_entries ratio"),
+    ("output head", "409", "linear BF16"),
+]
+
+
+def whole_v4(session: Session) -> Cluster:
+    changes = models.V4_FLASH | {"n_routed_experts": session.options.experts}
+    cache = "16K" if session.small else "1M"
+    return session.cluster(
+        session.model("v4", "deepseek_v4", changes),
+        *("--max-rows", 8 * K, "--max-sequences", STREAMS),
+        *("--cache-tokens", cache, "--snapshots", SNAPSHOTS),
+    )
+
+
+def lengths(tokens: int, answer: int, streams: int = 1) -> list[object]:
+    return [
+        *("--input-tokens", tokens, "--output-tokens", answer),
+        *("--concurrency", streams, "--requests", streams),
+    ]
+
+
+def profiled(
+    session: Session, cluster: Cluster, name: str, flags: list[object], load: list[object]
+) -> tuple[Any, Any]:
+    """The first rank's profile, and the load's figures."""
+    trace = ["--trace", session.out / f"{name}.trace.json"] if session.options.traces else []
+    with profiling(cluster, "--kernels", *trace, *flags, patience=5) as profile:
+        figures = bench(cluster, *load)
+    session.keep(f"{name}.txt", profile.table)
+    session.keep(f"{name}.json", profile.ranks)
+    return profile.ranks[0], figures
+
+
+def against_floor(ms: float, rank: Any) -> str:
+    step = rank["decode"]
+    return (
+        f"{ms:.3f} ms, {ms / step['floor_ms']:.2f} × the floor of {step['floor_ms']:.3f} ms "
+        f"({step['bytes'] / 1e9:.2f} GB at {rank['bandwidth'] / 1e9:.0f} GB/s)"
+    )
+
+
+def one_sequence(
+    session: Session, cluster: Cluster, name: str, tokens: int, seed: int
+) -> tuple[Any, Any]:
+    """The profile takes its prompt from the prefix cache."""
+    tokens, steps = session.tokens(tokens), 4 if session.small else 32
+    timed = bench(cluster, "--seed", seed, *lengths(tokens, 3 * steps))
+    load = ["--seed", seed, *lengths(tokens, steps + 4)]
+    rank, _ = profiled(session, cluster, name, ["--decoding", 1, "--steps", steps], load)
+    if session.results.get("model") != rank["model"]:
+        session.results["model"] = rank["model"]
+        session.note("model", f"{rank['model']}; {rank['device']}")
+    return rank, timed
+
+
+def decode(session: Session) -> None:
+    """One sequence at 4K and at 8K, and the GPU's idle time."""
+    for context, target in (4, "≤ 2 × floor"), (8, "≤ 1.35 × floor"):
+        name = f"decode-{context}K"
+        rank, timed = one_sequence(session, whole_v4(session), name, context * K, context)
+        session.results[name] = timed["per_token_ms"]["mean"]
+        session.note(
+            f"one sequence, {context}K", against_floor(session.results[name], rank), target
+        )
+    step = rank["decode"]
+    idle = f"{step['idle_ms'] / step['ms']:.2%} of {step['ms']:.3f} ms, with CUPTI attached"
+    session.note("GPU idle in steady decode, over HTTP", idle, "≤ 2%")
+    calls = ", ".join(f"{row['count']:g} {name}" for name, row in step["calls"].items())
+    session.note("CUDA calls in a decode step", f"{calls}; {step['kernels']:.0f} kernels")
+
+
+def prefill(session: Session) -> None:
+    """Prompts of 8,192 tokens, one at a time."""
+    cluster, tokens = whole_v4(session), session.tokens(8 * K)
+    timed = bench(cluster, *lengths(tokens, 1), "--requests", 3)
+    ms = session.results["prefill"] = timed["first_token_ms"]["p50"]
+    rank, _ = profiled(session, cluster, "prefill", [], lengths(tokens, 1))
+    floor = rank["prefill"]["floor_ms"] * rank["prefill"]["steps"]
+    measured = (
+        f"{1e3 * tokens / ms:,.0f} tokens/s: {ms:.1f} ms to the first token, floor {floor:.1f}"
+    )
+    session.note("prefill of 8,192 tokens", measured, "≥ 20,000 tokens/s")
+
+
+def decode_together(session: Session, label: str, prompts: list[object]) -> float:
+    """The profile covers few of the steps, so the median gap is of one without it."""
+    load = [*lengths(session.tokens(8 * K), 48, STREAMS), *prompts]
+    flags: list[object] = ["--decoding", STREAMS, "--steps", 8]
+    rank, timed = profiled(session, whole_v4(session), "decode-64", flags, load)
+    experts, ms = rank["decode"]["operations"]["experts"], timed["gap_ms"]["p50"]
+    distinct = f"{experts['distinct_experts'] / experts['count']:.1f} distinct experts a layer"
+    session.note(label, f"{against_floor(ms, rank)}; {distinct}", "≤ 1.4 × floor")
+    return ms
+
+
+def streams(session: Session) -> None:
+    """64 streams of 8,192 in and 1,024 out, and then their decode step alone."""
+    if "prefill" not in session.results:
+        prefill(session)
+    tokens, answer = session.tokens(8 * K), session.tokens(K)
+    timed = bench(whole_v4(session), "--seed", STREAMS, *lengths(tokens, answer, STREAMS))
+    session.keep("streams.json", timed)
+    step_ms = decode_together(session, "64 sequences, 8K each", ["--seed", STREAMS])
+    apart = (STREAMS * session.results["prefill"] + (answer - 1) * step_ms) / 1e3
+    measured = (
+        f"{apart / timed['seconds']:.1%}: {timed['seconds']:.1f} s against {apart:.1f} s apart; "
+        f"{timed['tokens_per_second']:,.0f} tokens/s in and out; "
+        f"p99 gap {timed['gap_ms']['p99']:.0f} ms"
+    )
+    session.note("64 streams of 8,192 in and 1,024 out, over HTTP", measured, "≥ 85%")
+
+
+def batch(session: Session) -> None:
+    """The step of 64 sequences without the long prefill of `streams`: they share a prefix."""
+    draw, tokens = random.Random(0), session.tokens(8 * K)
+    prefix = [draw.randrange(512) for _ in range(tokens - 1)]
+    prompts = session.scratch / "prompts.jsonl"
+    lines = [json.dumps({"prompt": [*prefix, last, last]}) for last in range(STREAMS)]
+    prompts.write_text("\n".join(lines))
+    decode_together(session, "64 sequences that share an 8K prefix", ["--workload", prompts])
+
+
+def long(session: Session) -> None:
+    """One sequence at 128K, against 8K."""
+    if "decode-8K" not in session.results:
+        decode(session)
+    rank, timed = one_sequence(session, whole_v4(session), "decode-128K", 128 * K, 128)
+    ms = timed["per_token_ms"]["mean"]
+    rate = 1e3 * timed["input_tokens"] / timed["first_token_ms"]["mean"]
+    measured = f"{ms / session.results['decode-8K'] - 1:+.1%}: {against_floor(ms, rank)}"
+    session.note("one sequence at 128K, against 8K", measured, "≤ +15%")
+    session.note("prefill of 128K tokens", f"{rate:,.0f} tokens/s")
+
+
+def million(session: Session) -> None:
+    """A prompt that fills the context of 1M tokens, less its answer."""
+    cluster = whole_v4(session)
+    rank, timed = one_sequence(session, cluster, "decode-1M", K * K - 128, 1)
+    computed = timed["input_tokens"] - timed["cached_tokens"]
+    seconds = timed["first_token_ms"]["mean"] / 1e3
+    measured = f"{computed:,} tokens in {seconds:.1f} s: {computed / seconds:,.0f} tokens/s"
+    session.note("prefill of 1M tokens", measured)
+    session.note("one sequence at 1M", against_floor(timed["per_token_ms"]["mean"], rank))
+    predicted = sum(a * b for a, b in zip(STATE_BYTES, (K * K, STREAMS, SNAPSHOTS), strict=True))
+    planned = re.findall(r"memory: (.*)", cluster.log())[0]
+    figure = f"memory with 1M tokens, {STREAMS} sequences and {SNAPSHOTS} snapshots"
+    session.note(figure, planned, f"cache {predicted / 2**30:.2f} GiB")
+
+
+def rank_of_eight(session: Session) -> None:
+    """One rank of 8 with all 256 experts, and its operations beside the H20 profile's kernels."""
+    model = session.model("v4-rank", "deepseek_v4", models.V4_FLASH)
+    cluster = session.cluster(model, "--one-of", 8, "--max-sequences", 1, "--cache-tokens", "16K")
+    rank, timed = one_sequence(session, cluster, "rank-of-8", 8 * K, 8)
+    measured = against_floor(timed["per_token_ms"]["mean"], rank)
+    session.note("one rank of 8, one sequence, 8K, interconnect left out", measured, "≤ 2.2 ms")
+    for kernel, theirs, pattern in H20_KERNELS:
+        rows = [
+            row for name, row in rank["decode"]["operations"].items() if re.match(pattern, name)
+        ]
+        count, ms, floor = (sum(row[key] for row in rows) for key in ("count", "ms", "floor_ms"))
+        ours = f"{1e3 * ms / count:.1f} µs, floor {1e3 * floor / count:.1f}; {count:.0f} a step"
+        session.note(f"one rank of 8: {kernel}", ours, f"H20: {theirs}")
+
+
+def qwen(session: Session) -> None:
+    """Qwen3-30B-A3B's shape in BF16."""
+    model = session.model("qwen3", "qwen3_moe", models.QWEN3_30B)
+    cluster = session.cluster(model, "--max-sequences", 1, "--cache-tokens", "16K")
+    rank, timed = one_sequence(session, cluster, "qwen3", 4 * K, 4)
+    measured = against_floor(timed["per_token_ms"]["mean"], rank)
+    session.note("Qwen3-30B-A3B's shape in BF16, one sequence, 4K", measured, "≤ 1.4 × floor")
+
+
+def transformers(session: Session) -> None:
+    """V4 with 4 layers and 16 experts, here in its own formats and in transformers in BF16."""
+    model, tokens = session.model("v4-few", "deepseek_v4", {}), session.tokens(2304)
+    cluster = session.cluster(model, "--max-sequences", 1, "--cache-tokens", "16K")
+    ours = bench(cluster, *lengths(tokens, 33), "--requests", 3)
+    session.stop_cluster()
+    device = "cpu" if session.small else "cuda"
+    timer = [sys.executable, ROOT / "tests/reference/time_transformers.py", model]
+    theirs = json.loads(run(*timer, "--tokens", tokens, "--steps", 16, "--device", device).stdout)
+    for figure, mine, other in (
+        (f"prefill of {tokens:,} tokens", "first_token_ms", "median_prefill_ms"),
+        ("a decoded token", "per_token_ms", "median_decode_ms"),
+    ):
+        peer = f"transformers {theirs['transformers']}: {theirs[other]:.1f} ms"
+        session.note(f"4 layers, 16 experts: {figure}", f"{ours[mine]['p50']:.2f} ms", peer)

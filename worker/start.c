@@ -249,6 +249,7 @@ static void open_profiler(rank *self) {
         .group_id = self->group_id,
         .rank = self->job.rank,
         .team_index = self->job.rank / self->layout.tp,
+        .teams = self->layout.dp,
         .description = self->description,
         .network = self->network,
         .weights = weights_memory(self->weights),

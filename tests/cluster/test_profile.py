@@ -103,6 +103,16 @@ def test_every_rank_accounts_for_all_of_its_time(pair, tmp_path):
         assert before[:2] != after[:2] or before[2] + before[3] <= after[2] + 1e-3
 
 
+def test_teams_that_share_experts_read_each_pick_once_between_them(model):
+    with serve(model, *FLAGS, "--dp", 2) as cluster, profiling(cluster, teams=2) as profile:
+        complete(cluster, [[5]], 4)
+    steps = [rank["decode"] for rank in profile.ranks]
+    assert sorted(step["rows"] for step in steps) == [0, 1]
+    distinct = sum(step["operations"]["experts"]["distinct_experts"] for step in steps)
+    assert distinct == pytest.approx(LAYERS * PICKS)
+    assert all("exchange" in step["collectives"] for step in steps)
+
+
 def test_a_profile_ends_with_the_work(alone):
     with profiling(alone, "--steps", 1000) as profile:
         complete(alone, [[1, 2, 3]], 5)

@@ -87,7 +87,8 @@ static shoal_status attach(profiler *self) {
     const profiled_rank *rank = &self->rank;
     const model *network = rank->network;
     TRY(device_finish(rank->dev, rank->timeout));
-    size_t layer_picks = (size_t)network->shard.max_rows * network->expert_picks * sizeof(int32_t);
+    size_t layer_picks =
+        (size_t)rank->teams * network->shard.max_rows * network->expert_picks * sizeof(int32_t);
     keep_failure(self, recording_start(&self->notes, rank->dev,
                                        network->layer_count * (layer_picks + DEVICE_ALIGNMENT)));
     self->attached = true;

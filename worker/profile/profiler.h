@@ -19,6 +19,7 @@ typedef struct profile_order {
 typedef struct profiled_rank {
     const char *group_id;
     int rank, team_index;
+    int teams; // whose rows may all come to this rank's experts
     const char *description;
     const model *network;
     const void *weights; // read to measure the bandwidth

@@ -140,24 +140,41 @@ typedef struct dealer {
     bool has_nccl;
 } dealer;
 
-static bool moves_data(const journal_entry *entry) {
-    return entry->kind == WORK_COLLECTIVE && entry->args.collective_bytes;
+static void move_to(dealer *at, size_t work) {
+    if (work != at->work)
+        *at = (dealer){.entries = at->entries, .work = work, .end = at->end};
 }
 
-static bool is_owed(const dealer *at, const activity *kernel) {
-    const journal_entry *entry = &at->entries[at->work];
-    if (!kernel->is_nccl)
-        return at->dealt < entry->launches;
-    bool another_follows = at->work + 1 < at->end && moves_data(entry + 1);
-    return moves_data(entry) && !(at->has_nccl && another_follows);
+// NCCL's kernels are not counted at their launch. One belongs to a collective before the back end's
+// next kernel: the first that sends something and has none yet, or else simply the first.
+static void find_collective(dealer *at) {
+    size_t chosen = at->end;
+    for (size_t work = at->work; work < at->end; work++) {
+        const journal_entry *entry = &at->entries[work];
+        bool current = work == at->work;
+        if (entry->kind != WORK_COLLECTIVE && entry->launches > (current ? at->dealt : 0))
+            break;
+        if (entry->kind != WORK_COLLECTIVE)
+            continue;
+        chosen = MIN(chosen, work);
+        if (entry->args.collective_bytes && !(current && at->has_nccl)) {
+            chosen = work;
+            break;
+        }
+    }
+    move_to(at, chosen);
+    at->has_nccl = true;
 }
 
 // False if no entry is left for the kernel.
 static bool deal(dealer *at, const activity *kernel) {
-    while (at->work < at->end && !is_owed(at, kernel))
-        *at = (dealer){.entries = at->entries, .work = at->work + 1, .end = at->end};
-    at->dealt += !kernel->is_nccl;
-    at->has_nccl |= kernel->is_nccl;
+    if (kernel->is_nccl) {
+        find_collective(at);
+    } else {
+        while (at->work < at->end && at->dealt == at->entries[at->work].launches)
+            move_to(at, at->work + 1);
+        at->dealt++;
+    }
     return at->work < at->end;
 }
 

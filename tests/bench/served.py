@@ -2,6 +2,7 @@
 attached; floors come from `shoal profile`, on the same prompts in the same cluster."""
 
 import json
+import math
 import random
 import re
 import sys
@@ -59,6 +60,11 @@ def profiled(
     return profile.ranks[0], figures
 
 
+def token_ms(timed: Any) -> float:
+    """A rehearsal's whole answer may come in one event."""
+    return timed["per_token_ms"]["mean"] if timed["per_token_ms"] else math.nan
+
+
 def against_floor(ms: float, rank: Any) -> str:
     step = rank["decode"]
     return (
@@ -86,7 +92,7 @@ def decode(session: Session) -> None:
     for context, target in (4, "≤ 2 × floor"), (8, "≤ 1.35 × floor"):
         name = f"decode-{context}K"
         rank, timed = one_sequence(session, whole_v4(session), name, context * K, context)
-        session.results[name] = timed["per_token_ms"]["mean"]
+        session.results[name] = token_ms(timed)
         session.note(
             f"one sequence, {context}K", against_floor(session.results[name], rank), target
         )
@@ -153,7 +159,7 @@ def long(session: Session) -> None:
     if "decode-8K" not in session.results:
         decode(session)
     rank, timed = one_sequence(session, whole_v4(session), "decode-128K", 128 * K, 128)
-    ms = timed["per_token_ms"]["mean"]
+    ms = token_ms(timed)
     rate = 1e3 * timed["input_tokens"] / timed["first_token_ms"]["mean"]
     measured = f"{ms / session.results['decode-8K'] - 1:+.1%}: {against_floor(ms, rank)}"
     session.note("one sequence at 128K, against 8K", measured, "≤ +15%")
@@ -168,7 +174,7 @@ def million(session: Session) -> None:
     seconds = timed["first_token_ms"]["mean"] / 1e3
     measured = f"{computed:,} tokens in {seconds:.1f} s: {computed / seconds:,.0f} tokens/s"
     session.note("prefill of 1M tokens", measured)
-    session.note("one sequence at 1M", against_floor(timed["per_token_ms"]["mean"], rank))
+    session.note("one sequence at 1M", against_floor(token_ms(timed), rank))
     predicted = sum(a * b for a, b in zip(STATE_BYTES, (K * K, STREAMS, SNAPSHOTS), strict=True))
     planned = re.findall(r"memory: (.*)", cluster.log())[0]
     figure = f"memory with 1M tokens, {STREAMS} sequences and {SNAPSHOTS} snapshots"
@@ -180,7 +186,7 @@ def rank_of_eight(session: Session) -> None:
     model = session.model("v4-rank", "deepseek_v4", models.V4_FLASH)
     cluster = session.cluster(model, "--one-of", 8, "--max-sequences", 1, "--cache-tokens", "16K")
     rank, timed = one_sequence(session, cluster, "rank-of-8", 8 * K, 8)
-    measured = against_floor(timed["per_token_ms"]["mean"], rank)
+    measured = against_floor(token_ms(timed), rank)
     session.note("one rank of 8, one sequence, 8K, interconnect left out", measured, "≤ 2.2 ms")
     for kernel, theirs, pattern in H20_KERNELS:
         rows = [
@@ -196,7 +202,7 @@ def qwen(session: Session) -> None:
     model = session.model("qwen3", "qwen3_moe", models.QWEN3_30B)
     cluster = session.cluster(model, "--max-sequences", 1, "--cache-tokens", "16K")
     rank, timed = one_sequence(session, cluster, "qwen3", 4 * K, 4)
-    measured = against_floor(timed["per_token_ms"]["mean"], rank)
+    measured = against_floor(token_ms(timed), rank)
     session.note("Qwen3-30B-A3B's shape in BF16, one sequence, 4K", measured, "≤ 1.4 × floor")
 
 

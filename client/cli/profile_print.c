@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#define LEAST_FLOOR_MS 5e-6 // a smaller one would be printed as zero
+
 typedef struct named_row {
     const char *name;
     json_t *row;
@@ -53,8 +55,8 @@ static void print_operation(named_row item, const json_t *phase, const settings 
     double floor_ms = figure(item.row, "floor_ms");
     double count = figure(item.row, "count");
     print_start(2, item, phase);
-    if (floor_ms > 0 && ms > 0)
-        printf(" %9.1f %8.2f %7.0f %8.3g", 1e3 * floor_ms / count, ms / floor_ms,
+    if (floor_ms / count >= LEAST_FLOOR_MS && ms > 0)
+        printf(" %9.2f %8.2f %7.0f %8.3g", 1e3 * floor_ms / count, ms / floor_ms,
                1e-6 * figure(item.row, "bytes") / ms, 1e-9 * figure(item.row, "flops") / ms);
     if (figure(item.row, "distinct_experts") > 0)
         printf("  %.1f distinct", figure(item.row, "distinct_experts") / count);

@@ -60,6 +60,16 @@ static void find_overlaps(const Shoal__RankProfile *rank, const interval_array *
     free(computing.items);
 }
 
+// The profiler let the device run dry before it began, so the wait for the first kernel is its own.
+static void excuse_start(const Shoal__RankProfile *rank, const interval_array *by_end,
+                         span_time *times) {
+    for (size_t i = 0; i < by_end->count; i++) {
+        times[by_end->items[i].span].idle_before = 0;
+        if (is_kernel(rank, &by_end->items[i]))
+            return;
+    }
+}
+
 span_time *profile_time_spans(const Shoal__RankProfile *rank) {
     span_time *times = NEW(span_time, rank->n_spans);
     interval_array by_end = {0};
@@ -69,6 +79,7 @@ span_time *profile_time_spans(const Shoal__RankProfile *rank) {
     if (by_end.count)
         qsort(by_end.items, by_end.count, sizeof *by_end.items, compare_ends);
     charge(&by_end, times);
+    excuse_start(rank, &by_end, times);
     find_overlaps(rank, &by_end, times);
     free(by_end.items);
     return times;

@@ -13,7 +13,12 @@ shoal_status recording_start(recording *self, device *dev, size_t step_pick_byte
                         .pick_capacity = SPARE_PICK_BYTES + step_pick_bytes,
                         .step_pick_bytes = step_pick_bytes};
     TRY(device_allocate_host(dev, self->pick_capacity, (void **)&self->pick_memory));
-    return dev->kind == DEVICE_CUDA ? tracer_start() : SHOAL_OK;
+    if (dev->kind == DEVICE_CPU)
+        return SHOAL_OK;
+    TRY(tracer_start());
+    // CUPTI spends milliseconds on the first work that it sees, which should not be a step's.
+    device_copy(dev, self->pick_memory, dev->scratch, 1);
+    return SHOAL_OK;
 }
 
 void recording_begin_step(recording *self, plan_header *plan) {

@@ -118,11 +118,16 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(((const known_name *)a)->given, ((const known_name *)b)->given);
 }
 
+static size_t prefix_length(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0 ? strlen(prefix) : 0;
+}
+
 // "void scan<4>(scan_job)" becomes "scan<4>".
 static char *kernel_name(const char *mangled) {
     char *whole = __cxa_demangle(mangled, NULL, NULL, NULL);
     const char *name = whole ? whole : mangled;
-    name += strncmp(name, "void ", strlen("void ")) == 0 ? strlen("void ") : 0;
+    name += prefix_length(name, "void ");
+    name += prefix_length(name, "(anonymous namespace)::");
     const char *parameters = strrchr(name, '(');
     char *shown = memory_format("%.*s", (int)(parameters ? parameters - name : INT16_MAX), name);
     free(whole);
@@ -165,7 +170,7 @@ static void read_record(const CUpti_Activity *record, activity_list *found) {
         const CUpti_ActivityKernel9 *kernel = (const void *)record;
         const char *name = keep_name(kernel->name ? kernel->name : "a kernel", kernel_name);
         ARRAY_PUSH(found, (activity){ACTIVITY_KERNEL, name, TIMES_OF(kernel),
-                                     .is_nccl = strncmp(name, "nccl", strlen("nccl")) == 0,
+                                     .is_nccl = prefix_length(name, "nccl") > 0,
                                      .node = kernel->graphNodeId});
     } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY) {
         const CUpti_ActivityMemcpy6 *copy = (const void *)record;

@@ -94,7 +94,7 @@ static const json_t *row_of(const json_t *phase, const char *table, int name) {
 static void a_kernel_that_starts_early_is_charged_from_its_predecessors_end(void **state) {
     (void)state;
     made_rank rank;
-    MAKE_RANK(&rank, 0, {CALL, 0, -9, -1}, {PRODUCT, 0, 0, 10}, {NORM, 0, 1, 12},
+    MAKE_RANK(&rank, 0, {CALL, 0, -9, -1}, {COPY, 0, -5, -5}, {PRODUCT, 0, 0, 10}, {NORM, 0, 1, 12},
               {PRODUCT, 0, 2, 19}, {PRODUCT, 1, 23, 30});
     json_t *summary = summarise(&rank, 1);
     const json_t *decode = phase_of(summary, 0, "decode");

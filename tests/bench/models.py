@@ -30,7 +30,7 @@ V4_SMALL = {
     "index_n_heads": 8,
     "index_topk": 16,
     "n_routed_experts": 8,
-    "moe_intermediate_size": 256,
+    "moe_intermediate_size": 512,
 }
 QWEN3_SMALL = {
     "vocab_size": 512,

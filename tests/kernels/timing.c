@@ -105,46 +105,12 @@ shoal_status time_case(const kernel_case *source, device *dev, double bandwidth,
     return SHOAL_OK;
 }
 
-// A copy on the CPU uses one thread; this uses them all, and does almost no arithmetic.
-static void build_reading(trial *t, const void *shape) {
-    (void)shape;
-    const int rows = 8192, cols = 4096;
-    matrix weight = random_matrix(t, MATRIX_F32, rows, cols);
-    STEP(t, linear,
-         &(linear_args){.count = 1,
-                        .input = random_tensor(t, ELEMENT_F32, 1, cols, 1),
-                        .product_count = 1,
-                        .products = {{weight, blank_tensor(t, ELEMENT_F32, 1, rows)}}});
-    trial_cost(t, (double)matrix_data_bytes(&weight), 0);
-}
-
-static shoal_status time_copying(device *dev, char *memory, size_t bytes, double *seconds) {
-    device_set_bytes(dev, memory, 0x5a, bytes);
-    *seconds = INFINITY;
-    for (int round = 0; round < ROUNDS; round++) {
-        const int copies = 16;
-        TRY(device_finish(dev, WAIT_SECONDS));
-        double start = clock_seconds();
-        for (int i = 0; i < copies; i++)
-            device_copy(dev, memory + bytes, memory, bytes);
-        TRY(device_finish(dev, WAIT_SECONDS));
-        *seconds = fmin(*seconds, (clock_seconds() - start) / copies);
-    }
-    return SHOAL_OK;
-}
-
 shoal_status measure_bandwidth(device *dev, double *bandwidth) {
-    double seconds = 1, bytes = 0x1p31, flops;
-    if (dev->kind == DEVICE_CPU) {
-        kernel_case reading = {.name = "reading", .build = build_reading};
-        TRY(time_source(&reading, dev, &seconds, &bytes, &flops));
-    } else {
-        void *memory;
-        TRY(device_allocate(dev, (size_t)bytes, &memory));
-        shoal_status status = time_copying(dev, memory, (size_t)bytes / 2, &seconds);
-        device_release(dev, memory);
-        TRY(status);
-    }
-    *bandwidth = bytes / seconds;
-    return SHOAL_OK;
+    size_t bytes = (size_t)1 << (dev->kind == DEVICE_CUDA ? 32 : 28);
+    void *memory;
+    TRY(device_allocate(dev, bytes, &memory));
+    device_set_bytes(dev, memory, 0x5a, bytes);
+    shoal_status status = device_measure_bandwidth(dev, memory, bytes, WAIT_SECONDS, bandwidth);
+    device_release(dev, memory);
+    return status;
 }

@@ -62,7 +62,7 @@ shoal_status check_case(const kernel_case *source, device *tested, device *twin,
 shoal_status time_case(const kernel_case *source, device *dev, double bandwidth,
                        byte_array *report);
 
-// Bytes a second, of a large copy on a GPU, and of reading a large matrix on the CPU.
+// Bytes a second, of reading far more than the caches hold.
 shoal_status measure_bandwidth(device *dev, double *bandwidth);
 
 void report_text(byte_array *report, const char *format, ...) PRINTF_LIKE(2);

@@ -193,7 +193,8 @@ static void append_srun(string_array *words, const launch_plan *plan, const grou
         words_append(words, "--nodelist", NULL);
         int nodes = append_hosts(words, site, plan->ranks, false);
         ARRAY_PUSH(words, memory_format("--nodes=%d", nodes));
-        ARRAY_PUSH(words, memory_format("--ntasks-per-node=%d", CEIL_DIV(plan->ranks, nodes)));
+        ARRAY_PUSH(words,
+                   memory_format("--ntasks-per-node=%d", CEIL_DIV(plan->ranks, MAX(nodes, 1))));
     }
 }
 

@@ -120,12 +120,27 @@ static void bind_port(const placement *place) {
     free(devices);
 }
 
+static void note_cores(placement *place, hwloc_const_cpuset_t cores) {
+    hwloc_bitmap_list_snprintf(place->cores, sizeof place->cores, cores);
+    place->hardware_threads = hwloc_bitmap_weight(cores);
+}
+
+static void bind_to(hwloc_topology_t machine, hwloc_const_cpuset_t cores, int turn,
+                    placement *place) {
+    place->port = topology_nearest_port(machine, *place->gpu ? place->gpu : NULL, cores, turn);
+    bind_port(place);
+    if (hwloc_set_cpubind(machine, cores, HWLOC_CPUBIND_PROCESS) == 0)
+        note_cores(place, cores);
+    else
+        log_warning("cannot bind to cores: %s", strerror(errno));
+}
+
 static shoal_status bind_and_open(const settings *options, const world *job,
                                   hwloc_topology_t machine, placement *place, device **dev) {
-    hwloc_cpuset_t given = hwloc_bitmap_dup(hwloc_topology_get_allowed_cpuset(machine));
-    place->host_hardware_threads = hwloc_bitmap_weight(given);
-    hwloc_get_cpubind(machine, given, HWLOC_CPUBIND_THREAD);
-    hwloc_bitmap_list_snprintf(place->cores, sizeof place->cores, given);
+    hwloc_cpuset_t cores = hwloc_bitmap_dup(hwloc_topology_get_allowed_cpuset(machine));
+    place->host_hardware_threads = hwloc_bitmap_weight(cores);
+    hwloc_get_cpubind(machine, cores, HWLOC_CPUBIND_THREAD);
+    note_cores(place, cores);
     seat own = seat_on_cores(options, job, place->cores);
 
     int gpus = options->device == CHOICE_CPU ? 0 : device_gpu_count();
@@ -135,25 +150,16 @@ static shoal_status bind_and_open(const settings *options, const world *job,
     int neighbours = (int)options->host_shares * job->local_size;
     place->sharers = gpus ? CEIL_DIV(neighbours - turn % gpus, gpus) : neighbours;
 
-    hwloc_cpuset_t cores = hwloc_bitmap_dup(given);
     if (gpus)
         narrow_to_gpu(machine, gpus, turn % gpus, place, cores);
     else
         topology_deal_cores(machine, own.index, own.count, cores);
-    bool binds = options->bind == BIND_AUTO;
-    if (binds) {
-        place->port = topology_nearest_port(machine, gpus ? place->gpu : NULL, cores, turn);
-        bind_port(place);
-        binds = hwloc_set_cpubind(machine, cores, HWLOC_CPUBIND_PROCESS) == 0;
-        if (!binds)
-            log_warning("cannot bind to cores: %s", strerror(errno));
-    }
-    hwloc_bitmap_list_snprintf(place->cores, sizeof place->cores, binds ? cores : given);
-    place->hardware_threads = hwloc_bitmap_weight(binds ? cores : given);
-    int threads = hwloc_bitmap_isequal(cores, given) ? hwloc_bitmap_weight(given) / own.count
-                                                     : hwloc_bitmap_weight(cores);
+    int threads = hwloc_bitmap_weight(cores);
+    if (threads == place->hardware_threads) // too few to deal out
+        threads /= MAX(own.count, 1);
+    if (options->bind == BIND_AUTO)
+        bind_to(machine, cores, turn, place);
     hwloc_bitmap_free(cores);
-    hwloc_bitmap_free(given);
 
     if (!gpus)
         return device_open_cpu(options->threads ? (int)options->threads : MAX(threads, 1), dev);

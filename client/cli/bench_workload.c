@@ -25,7 +25,8 @@ static shoal_status check_line(const json_t *line) {
     const json_t *length = json_object_get(line, "input_tokens");
     if (!!length + !!json_object_get(line, "prompt") + !!json_object_get(line, "messages") != 1)
         return FAIL(SHOAL_INVALID_ARGUMENT, "it needs one of prompt, messages and input_tokens");
-    if (length && (json_integer_value(length) < 1 || json_integer_value(length) > MOST_TOKENS))
+    double tokens = json_number_value(length);
+    if (length && (tokens < 1 || tokens > MOST_TOKENS || tokens != floor(tokens)))
         return FAIL(SHOAL_INVALID_ARGUMENT, "input_tokens must be a whole number from 1 to %d",
                     MOST_TOKENS);
     const json_t *first = json_array_get(json_object_get(line, "prompt"), 0);

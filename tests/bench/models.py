@@ -8,13 +8,7 @@ from harness import ROOT, shoal
 
 CONFIGS = ROOT / "tests/models/configs"
 
-V4_FLASH = {
-    "vocab_size": 129280,
-    "num_hidden_layers": 43,
-    "compress_ratios": [0, 0] + [4, 128] * 20 + [4],
-    "num_hash_layers": 3,
-    "n_routed_experts": 256,
-}
+V4_RATIOS = [0, 0] + [4, 128] * 20 + [4]
 QWEN3_30B = {"vocab_size": 151936, "num_hidden_layers": 48}
 
 # For rehearsing on the CPU.
@@ -43,6 +37,27 @@ QWEN3_SMALL = {
 
 
 SMALL: dict[str, dict[str, Any]] = {"deepseek_v4": V4_SMALL, "qwen3_moe": QWEN3_SMALL}
+
+
+def v4_flash(layers: int = len(V4_RATIOS), experts: int = 256) -> dict[str, Any]:
+    return {
+        "vocab_size": 129280,
+        "num_hidden_layers": layers,
+        "compress_ratios": V4_RATIOS[:layers],
+        "num_hash_layers": min(3, layers),
+        "n_routed_experts": experts,
+    }
+
+
+def v4_state_bytes(layers: int, tokens: int, sequences: int, snapshots: int) -> float:
+    """What the model's shapes predict, with no padding: packed entries, and float32 inputs of the
+    compressors' unfinished blocks."""
+    entry, key = 584, 68
+    fine, coarse = (V4_RATIOS[:layers].count(ratio) for ratio in (4, 128))
+    windows, fine_block = layers * 128 * entry, fine * 4 * 2 * (1024 + 256) * 4
+    token = fine * (entry + key) / 4 + coarse * entry / 128
+    sequence = windows + 2 * fine_block + coarse * 128 * 2 * 512 * 4
+    return tokens * token + sequences * sequence + snapshots * (windows + fine_block)
 
 
 def write_model(folder: Path, family: str, changes: dict[str, Any]) -> Path:

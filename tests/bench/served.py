@@ -15,8 +15,6 @@ from harness.measuring import bench, profiling
 
 K = 1024
 STREAMS, SNAPSHOTS = 64, 512
-# Bytes of V4-Flash's state, from its shapes: for a token, for a sequence and for a snapshot.
-STATE_BYTES = 3514, 15.4e6, 4.1e6
 
 # The kernels of another engine on eight H20s, with their mean microseconds, and our operations.
 H20_KERNELS = [
@@ -32,7 +30,7 @@ H20_KERNELS = [
 
 
 def whole_v4(session: Session) -> Cluster:
-    changes = models.V4_FLASH | {"n_routed_experts": session.options.experts}
+    changes = models.v4_flash(session.options.layers, session.options.experts)
     cache = "16K" if session.small else "1M"
     return session.cluster(
         session.model("v4", "deepseek_v4", changes),
@@ -175,7 +173,7 @@ def million(session: Session) -> None:
     measured = f"{computed:,} tokens in {seconds:.1f} s: {computed / seconds:,.0f} tokens/s"
     session.note("prefill of 1M tokens", measured)
     session.note("one sequence at 1M", against_floor(token_ms(timed), rank))
-    predicted = sum(a * b for a, b in zip(STATE_BYTES, (K * K, STREAMS, SNAPSHOTS), strict=True))
+    predicted = models.v4_state_bytes(session.options.layers, K * K, STREAMS, SNAPSHOTS)
     planned = re.findall(r"memory: (.*)", cluster.log())[0]
     figure = f"memory with 1M tokens, {STREAMS} sequences and {SNAPSHOTS} snapshots"
     session.note(figure, planned, f"cache {predicted / 2**30:.2f} GiB")
@@ -183,7 +181,7 @@ def million(session: Session) -> None:
 
 def rank_of_eight(session: Session) -> None:
     """One rank of 8 with all 256 experts, and its operations beside the H20 profile's kernels."""
-    model = session.model("v4-rank", "deepseek_v4", models.V4_FLASH)
+    model = session.model("v4-rank", "deepseek_v4", models.v4_flash())
     cluster = session.cluster(model, "--one-of", 8, "--max-sequences", 1, "--cache-tokens", "16K")
     rank, timed = one_sequence(session, cluster, "rank-of-8", 8 * K, 8)
     measured = against_floor(token_ms(timed), rank)

@@ -52,7 +52,7 @@ def test_arrivals_keep_to_the_rate(cluster):
 def test_a_workload_is_read_as_people_save_it(cluster, tmp_path):
     lines = [
         {"prompt": [1, 2, 3], "max_tokens": 2},
-        {"input_tokens": 50},
+        {"input_tokens": 50.0},
         {"prompt": 'café "\n', "max_tokens": 3},
     ]
     text_tokens = len(cluster.post("/tokenize", prompt=lines[2]["prompt"])["tokens"])
@@ -70,7 +70,7 @@ def test_a_workload_is_read_as_people_save_it(cluster, tmp_path):
         (b'{"prompt": "a"}\n\n{"prompt": ', "line 3"),
         (b"[1]", "not a JSON object"),
         (b'{"max_tokens": 3}', "one of prompt, messages and input_tokens"),
-        (b'{"input_tokens": 0.5}', "whole number"),
+        (b'{"input_tokens": 1.5}', "whole number"),
         (b'{"prompt": ["a", "b"]}', "more than one answer"),
         ('{"prompt": "a"}'.encode("utf-16"), "UTF-16"),
     ],

@@ -24,6 +24,7 @@ typedef struct experts_job {
     visit *visits;
     party *parties;
     float *hidden;
+    tensor sums; // the output, or a float32 stand-in for it
     int party_count;
     int spans; // of the widest hidden layer
 } experts_job;
@@ -106,8 +107,8 @@ static void contract_tile(const void *context, int tile, int thread) {
     const experts_job *job = context;
     const experts_args *args = job->args;
     int first = tile * TILE_ROWS, columns = MIN(TILE_ROWS, args->input.width - first);
-    float *output = (float *)args->output.data + first;
-    size_t stride = (size_t)args->output.width;
+    float *output = (float *)job->sums.data + first;
+    size_t stride = (size_t)job->sums.width;
     for (int row = 0; row < args->count; row++)
         memset(output + row * stride, 0, columns * sizeof(float));
 
@@ -121,18 +122,24 @@ static void contract_tile(const void *context, int tile, int thread) {
             for (int column = 0; column < columns; column++)
                 output[guests->visits[i].row * stride + column] += sums[i][column];
     }
+    for (int row = 0; args->output.type != ELEMENT_F32 && row < args->count; row++)
+        row_store(args->output, row, first, columns, output + row * stride);
 }
 
 void cpu_experts(device *dev, const experts_args *args) {
     experts_job job = {.args = args, .forms = as_cpu(dev)->forms};
     size_t picks = (size_t)args->count * args->pick_count, visits = picks + args->count;
     size_t input_bytes = padded_bytes(args->count, args->input.width);
-    if (!SCRATCH(dev, {&job.inputs.plain, input_bytes},
+    bool rounds = args->output.type != ELEMENT_F32;
+    job.sums = (tensor){NULL, ELEMENT_F32, (int)padded_width(args->input.width)};
+    if (!SCRATCH(dev, {&job.inputs.plain, input_bytes}, {&job.sums.data, rounds ? input_bytes : 0},
                  {&job.inputs.quantised, args->quantise ? input_bytes : 0},
                  {&job.visits, visits * sizeof(visit)}, {&job.parties, visits * sizeof(party)},
                  {&job.hidden, padded_bytes(picks, args->routed_hidden) +
                                    padded_bytes(args->count, args->shared.gate.rows)}))
         return;
+    if (!rounds)
+        job.sums = args->output;
     plan_visits(&job);
     job.spans = CEIL_DIV(MAX(args->routed_hidden, args->shared.gate.rows), A8_GROUP);
     linear_args input = {.count = args->count, .input = args->input, .quantise = args->quantise};

@@ -3,7 +3,7 @@
 static void gather_row(const void *context, int row, int thread) {
     (void)thread;
     const gather_rows_args *args = context;
-    int64_t source = (int64_t)(args->indices ? args->indices[row] : row) - args->first;
+    int64_t source = (int64_t)args->indices[row] - args->first;
     bool present = source >= 0 && source < args->table_rows;
     for (int i = 0; i < args->output.width; i++)
         tensor_store(args->output, row, i, present ? tensor_load(args->table, source, i) : 0);

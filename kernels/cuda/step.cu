@@ -30,7 +30,7 @@ static __global__ void gather_rows_kernel(gather_rows_args args) {
     start_next();
     wait_for_inputs();
     int row = blockIdx.x, column = 4 * (blockIdx.y * THREADS + threadIdx.x);
-    int source = (args.indices ? args.indices[row] : row) - args.first;
+    int source = args.indices[row] - args.first;
     if (column >= args.output.width)
         return;
     bool present = source >= 0 && source < args.table_rows;

@@ -39,7 +39,7 @@ typedef struct begin_step_args {
 // embeddings in a rank's share of the vocabulary, and selects the rows that need logits.
 typedef struct gather_rows_args {
     int count;
-    const int32_t *indices; // NULL is 0, 1, 2 and so on: a copy that changes the type
+    const int32_t *indices;
     tensor table;
     int first, table_rows;
     tensor output;

@@ -111,14 +111,9 @@ static void build_round_trip(trial *t, const void *given) {
     int guests = shape->teams * shape->rows;
     pack_rows_args pack = pack_for(t, shape);
     unpack_rows_args unpack = unpack_for(t, &pack);
-    gather_rows_args rounding = {.count = guests,
-                                 .table = random_tensor(t, ELEMENT_F32, guests, format.width, 1),
-                                 .table_rows = guests,
-                                 .output = blank_tensor(t, format.type, guests, format.width)};
-    combine_rows_args combine = combine_for(t, &pack, rounding.output);
+    combine_rows_args combine = combine_for(t, &pack, random_tensor(t, format.type, guests, format.width, 1));
     STEP(t, pack_rows, &pack);
     STEP(t, unpack_rows, &unpack);
-    STEP(t, gather_rows, &rounding);
     STEP(t, combine_rows, &combine);
 
     size_t pick_bytes = (size_t)guests * format.pick_count * sizeof(int32_t);
@@ -130,7 +125,7 @@ static void build_round_trip(trial *t, const void *given) {
     expect_same_bytes(t, "weights", unpack.weights, pick_bytes);
     expect_tensor(t, "sums", combine.output, shape->rows, 0);
     add_cost_of_packing_and_combining(t, shape);
-    double value_bytes = 4 + 2.0 * (double)element_bytes(format.type);
+    double value_bytes = (double)element_bytes(format.type);
     trial_cost(
         t, expected_records(shape) * ((double)record_bytes(format) + format.width * value_bytes),
         0);

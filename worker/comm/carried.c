@@ -4,9 +4,13 @@
 // The host waits for a GPU before it sends. If the carrier cannot reach the GPU's memory, messages
 // pass through pinned memory.
 #include "kernels/operations.h"
+#include "worker/comm/patience.h"
 #include "worker/comm/transport.h"
 
 #include <stdlib.h>
+
+// Long messages move only while both ends poll, so a wait spins for as long as a slow link needs.
+#define SLOW_BYTES_PER_SECOND 20e6
 
 enum {
     PIECE_FLOATS = 1 << 17, // of a collective, from each rank at a time
@@ -24,6 +28,7 @@ typedef struct carried_transport {
     // Of the exchange that has begun:
     parcel *incoming;
     parcel_sizes sizes;
+    size_t most_bytes;
     // Of the collectives:
     parcel *own_pieces, *other_pieces; // [members->count]
     float *terms;                      // on the device, [members->count][PIECE_FLOATS]
@@ -40,11 +45,16 @@ static bool repeats_last(const carried_transport *self, const parcel *outgoing, 
     return n > 1 && own.data == last.data && own.bytes == last.bytes;
 }
 
-static void expect(transport *base, const parcel *outgoing, const parcel *incoming) {
-    carried_transport *self = (carried_transport *)base;
+static size_t total_bytes(const carried_transport *self, const parcel *outgoing, const parcel *incoming) {
     size_t bytes = 0;
     for (int n = 1; n < self->members->count; n++)
         bytes += outgoing[nth_peer(self, n)].bytes + incoming[nth_peer(self, n)].bytes;
+    return bytes;
+}
+
+static void expect(transport *base, const parcel *outgoing, const parcel *incoming) {
+    carried_transport *self = (carried_transport *)base;
+    size_t bytes = total_bytes(self, outgoing, incoming);
     self->staging_wanted = MAX(self->staging_wanted, bytes);
 }
 
@@ -83,6 +93,7 @@ static shoal_status begin_exchange(transport *base, const parcel *outgoing, parc
     carried_transport *self = (carried_transport *)base;
     self->incoming = incoming;
     self->sizes = sizes;
+    self->most_bytes = total_bytes(self, outgoing, incoming);
     if (self->staged) {
         TRY(stage(self, outgoing, incoming));
         outgoing = self->staged_outgoing;
@@ -100,7 +111,8 @@ static shoal_status begin_exchange(transport *base, const parcel *outgoing, parc
 }
 
 static shoal_status finish(carried_transport *self, const char *what) {
-    TRY(self->messages->wait(self->messages, what));
+    double spin = STEP_SPIN + (double)self->most_bytes / SLOW_BYTES_PER_SECOND;
+    TRY(self->messages->wait(self->messages, spin, what));
     for (int n = 1; n < self->members->count; n++) {
         int peer = nth_peer(self, n);
         parcel *arrived = &self->incoming[peer];

@@ -10,7 +10,7 @@ struct carrier {
     void (*send)(carrier *self, int to, parcel message);
     void (*receive)(carrier *self, int from, parcel room);
     // A failure names the rank that was late and `what` it was late for.
-    shoal_status (*wait)(carrier *self, const char *what);
+    shoal_status (*wait)(carrier *self, double spin_seconds, const char *what);
     // Of the last message from that peer, after the wait.
     size_t (*arrived_bytes)(carrier *self, int from);
     void (*close)(carrier *self);

@@ -1,6 +1,5 @@
 // MPI as a carrier. It is never given GPU memory: a CUDA-aware MPI can deadlock beside NCCL.
 #include "worker/comm/carrier.h"
-#include "worker/comm/patience.h"
 
 #include <stdlib.h>
 
@@ -21,8 +20,8 @@ static void receive_message(carrier *base, int from, parcel room) {
     peers_receive(members_of(base), from, room.data, room.bytes);
 }
 
-static shoal_status wait_for_messages(carrier *base, const char *what) {
-    return peers_wait(members_of(base), STEP_SPIN, what);
+static shoal_status wait_for_messages(carrier *base, double spin_seconds, const char *what) {
+    return peers_wait(members_of(base), spin_seconds, what);
 }
 
 static size_t arrived_bytes(carrier *base, int from) {

@@ -90,10 +90,10 @@ static void receive_message(carrier *base, int from, parcel room) {
         *received = (transfer){.status = UCS_PTR_STATUS(request)};
 }
 
-static shoal_status wait_for_messages(carrier *base, const char *what) {
+static shoal_status wait_for_messages(carrier *base, double spin_seconds, const char *what) {
     ucx_carrier *self = (ucx_carrier *)base;
     const peers *members = self->members;
-    patience wait = patience_for(members->timeout, STEP_SPIN);
+    patience wait = patience_for(members->timeout, spin_seconds);
     for (int peer = 0; peer < members->count;) {
         const ucx_link *link = &self->links[peer];
         ucs_status_t status = link->sent.status ? link->sent.status : link->received.status;

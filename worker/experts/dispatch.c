@@ -19,8 +19,7 @@ struct dispatcher {
     tensor guests;
     int32_t *guest_picks; // each layer's follow the last's, for the profiler
     float *guest_weights;
-    tensor results;  // F32
-    tensor replies;  // the same, in the guests' type; unused if that is F32
+    tensor replies; // one for each guest
     tensor returned; // [teams][max_rows]: the replies to this rank's records
 };
 
@@ -47,7 +46,6 @@ dispatcher *dispatcher_open(comm *rail, device *dev, dispatch_shape shape, devic
                          .dev = dev,
                          .shape = shape,
                          .guests = rows,
-                         .results = {NULL, ELEMENT_F32, rows.width},
                          .replies = rows,
                          .returned = rows};
     size_t guests = (size_t)shape.teams * shape.max_rows, picks = picks_stride(self, guests);
@@ -58,9 +56,7 @@ dispatcher *dispatcher_open(comm *rail, device *dev, dispatch_shape shape, devic
     arena_add(buffers, &self->guests.data, guests * row_bytes(rows));
     arena_add(buffers, &self->guest_picks, shape.layers * picks * sizeof *self->guest_picks);
     arena_add(buffers, &self->guest_weights, picks * sizeof *self->guest_weights);
-    arena_add(buffers, &self->results.data, guests * row_bytes(self->results));
-    if (rows.type != ELEMENT_F32)
-        arena_add(buffers, &self->replies.data, guests * row_bytes(rows));
+    arena_add(buffers, &self->replies.data, guests * row_bytes(rows));
     arena_add(buffers, &self->returned.data, guests * row_bytes(rows));
     return self;
 }
@@ -143,31 +139,25 @@ static int32_t *unpack(dispatcher *self) {
     return args.picks;
 }
 
-// Gives the rows that go back.
-static tensor serve_guests(dispatcher *self, experts_args work, const int32_t *picks) {
-    bool rounds = self->replies.type != ELEMENT_F32, largest = work.count == self->shape.max_rows;
+static void serve_guests(dispatcher *self, experts_args work, const int32_t *picks) {
+    bool largest = work.count == self->shape.max_rows;
     work.count = self->firsts[self->shape.teams];
     work.input = self->guests;
     work.picks = picks;
     work.weights = self->guest_weights;
     work.shared = (expert){0};
-    work.output = self->results;
-    if (work.count && work.pick_count) {
-        op_experts(self->dev, &work);
-        if (rounds)
-            op_gather_rows(self->dev, &(gather_rows_args){.count = work.count,
-                                                          .table = self->results,
-                                                          .table_rows = work.count,
-                                                          .output = self->replies});
-    }
+    work.output = self->replies;
+    if (!work.count || !work.pick_count)
+        return;
+    op_experts(self->dev, &work);
     // Any smaller number of guests may come, and a few may need more scratch than many.
-    if (self->dev->measuring && largest && work.pick_count)
+    if (self->dev->measuring && largest)
         for (work.count = MIN(work.count, DEVICE_SMALL_ROWS); work.count > 0; work.count--)
             op_experts(self->dev, &work);
-    return rounds ? self->replies : self->results;
 }
 
-static void return_and_combine(dispatcher *self, const experts_args *args, tensor replies) {
+static void return_and_combine(dispatcher *self, const experts_args *args) {
+    tensor replies = self->replies;
     const dispatch_shape *shape = &self->shape;
     combine_rows_args sum = {.count = args->count,
                              .term_count = shape->teams,
@@ -197,6 +187,6 @@ void dispatcher_run(dispatcher *self, const experts_args *args) {
     }
     if (!comm_finish_exchange(self->rail))
         return;
-    const int32_t *picks = unpack(self);
-    return_and_combine(self, args, serve_guests(self, *args, picks));
+    serve_guests(self, *args, unpack(self));
+    return_and_combine(self, args);
 }

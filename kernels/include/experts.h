@@ -56,6 +56,7 @@ typedef struct experts_args {
     matrix_format routed_format; // of every expert in the table
     int routed_hidden;
     expert shared; // this rank's share of the hidden width; none if gate.rows is 0
-    // Every row is written, with zeros if nothing adds to it. F32, unless there is no shared expert.
+    // Every row is written, with zeros if nothing adds to it. F32, unless there is no shared
+    // expert.
     tensor output;
 } experts_args;

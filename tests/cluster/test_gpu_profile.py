@@ -1,5 +1,7 @@
 """What a decode step asks of CUDA, as CUPTI counts it."""
 
+import contextlib
+
 import pytest
 
 from harness import ROOT, serve, shoal
@@ -62,3 +64,27 @@ def test_nccl_kernels_are_charged_to_their_collectives(model):
             for row in phase["collectives"].values():
                 assert all(kernel.startswith("nccl") for kernel in row["kernels"])
                 assert sum(counts(row["kernels"]).values()) == pytest.approx(row["count"])
+
+
+def test_dispatch_stays_in_the_graph_and_no_count_comes_to_the_host(model):
+    request = {"prompt": [1, 2, 3], "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    with serve_on_gpu(model, "--dp", 2) as cluster, contextlib.ExitStack() as later:
+        with profiling(cluster, "--steps", 1, teams=2) as first:
+            stream = cluster.http.stream("POST", "/v1/completions", json=request)
+            lines = later.enter_context(stream).iter_lines()
+            next(lines)
+        with profiling(cluster, "--steps", 4, teams=2) as profile:
+            pass  # one team decodes, and the other serves it
+    assert len(profile.ranks) == 2
+    for rank in profile.ranks:
+        decode = rank["decode"]
+        assert counts(decode["calls"]) == {
+            "cudaGraphLaunch": 1,
+            "cudaMemcpyAsync": 2,
+            "cudaEventRecord": 1,
+        }
+        assert counts(decode["copies"]) == {"copy to the GPU": 1, "copy to the host": 1}
+        assert counts(decode["collectives"])["exchange"] == 8
+    # The count can tell: a prompt's step reads the counts of each of the four layers.
+    copies = [counts(rank["prefill"]["copies"]) for rank in first.ranks if rank.get("prefill")]
+    assert max(each["copy to the host"] for each in copies) == 5

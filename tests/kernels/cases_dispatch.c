@@ -111,7 +111,8 @@ static void build_round_trip(trial *t, const void *given) {
     int guests = shape->teams * shape->rows;
     pack_rows_args pack = pack_for(t, shape);
     unpack_rows_args unpack = unpack_for(t, &pack);
-    combine_rows_args combine = combine_for(t, &pack, random_tensor(t, format.type, guests, format.width, 1));
+    combine_rows_args combine =
+        combine_for(t, &pack, random_tensor(t, format.type, guests, format.width, 1));
     STEP(t, pack_rows, &pack);
     STEP(t, unpack_rows, &unpack);
     STEP(t, combine_rows, &combine);

@@ -6,6 +6,7 @@ enum {
     NO_LIMIT = 4,
     ROUGH = 8,       // picks of -1, repeated picks, and padding rows of NaN
     ONE_EXPERT = 16, // every pick is the same
+    BF16_OUTPUT = 32,
     LONGEST_LIST = 16,
 };
 
@@ -110,7 +111,8 @@ static void build_experts(trial *t, const void *given) {
                          .expert_count = shape->experts,
                          .routed_format = shape->routed.format,
                          .routed_hidden = shape->routed.hidden};
-    args.output = blank_tensor(t, ELEMENT_F32, rows, shape->width);
+    args.output = blank_tensor(t, shape->options & BF16_OUTPUT ? ELEMENT_BF16 : ELEMENT_F32, rows,
+                               shape->width);
     if (shape->picks)
         add_routing(t, shape, &args);
     if (shape->shared.hidden) {
@@ -158,6 +160,17 @@ KERNEL_CASES(experts) {
         {"mxfp4", 256, ROUGH, 8, 7, 3, MXFP4(512), FP8(128), ALL_ROWS, {0}, 0},
         {"fp8_a8", 384, QUANTISE | ROUGH, 8, 7, 3, FP8(128), BF16(192), ALL_ROWS, {0}, 0},
         {"bf16", 192, ROUGH, 8, 7, 3, BF16(320), NONE, ALL_ROWS, {0}, 0},
+        {"guests",
+         256,
+         QUANTISE | ROUGH | BF16_OUTPUT,
+         8,
+         3,
+         3,
+         MXFP4(256),
+         NONE,
+         SOME_ROWS,
+         {0},
+         0},
         {"dense_a8", 256, QUANTISE | ROUGH, 0, 0, 0, NONE, MXFP4(512), SOME_ROWS, {0}, 0},
         {"one_expert", 256, QUANTISE | ONE_EXPERT, 64, 5, 4, MXFP4(256), NONE, SOME_ROWS, {0}, 0},
         {"none_here", 128, ROUGH, 8, 0, 2, BF16(64), NONE, SOME_ROWS, {0}, 0},

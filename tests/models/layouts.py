@@ -42,9 +42,21 @@ MODELS = {
         },
     ),
 }
-NATIVE = {"v4": QUANTISED, "qwen": BF16}
-ROUTED_LAYERS = {"v4": [0, 1], "qwen": [0, 2]}
-EXPERTS = {"v4": 13, "qwen": 11}
+# For a GPU's tuned kernels. Its weights are made as it loads.
+REAL_WIDTHS = Synthetic(
+    "deepseek_v4",
+    13,
+    0,
+    {
+        "num_hidden_layers": 2,
+        "compress_ratios": [4, 128],
+        "n_routed_experts": 13,
+        "num_experts_per_tok": 3,
+    },
+)
+NATIVE = {"v4": QUANTISED, "real": QUANTISED, "qwen": BF16}
+ROUTED_LAYERS = {"v4": [0, 1], "real": [0, 1], "qwen": [0, 2]}
+EXPERTS = {"v4": 13, "real": 13, "qwen": 11}
 PICKS, POSITIONS = 3, 64
 
 # Small enough that prompts come in chunks, and that one team decodes while another reads a prompt.
@@ -62,9 +74,15 @@ class Subjects:
 
     def __init__(self, folder, device):
         self._folder, self._device = folder, device
-        self._checkpoint = functools.cache(lambda name: MODELS[name].write(folder / name))
+        self._checkpoint = functools.cache(self._write_checkpoint)
         self._picks = functools.cache(self._write_picks)
         self._one_rank = functools.cache(self._run_one_rank)
+
+    def _write_checkpoint(self, name):
+        """Gives the words that serve it."""
+        if name == "real":
+            return [REAL_WIDTHS.write(self._folder / name, "--no-weights"), "--random-weights"]
+        return [MODELS[name].write(self._folder / name)]
 
     def _write_picks(self, name, routing):
         draw = np.random.default_rng(0)
@@ -82,7 +100,7 @@ class Subjects:
         """`routing` is the model's "own", "random" by position, or all to "one expert"."""
         imposed = [] if routing == "own" else ["--impose-picks", self._picks(name, routing)]
         common = ["--device", self._device, "--precision", precision, "--threads", 1, *LIMITS]
-        return recording(self._checkpoint(name), *common, *imposed, *flags, **options)
+        return recording(*self._checkpoint(name), *common, *imposed, *flags, **options)
 
     def _run_one_rank(self, name, precision, routing):
         with self.cluster(name, precision=precision, routing=routing) as recorder:

@@ -45,7 +45,8 @@ static bool repeats_last(const carried_transport *self, const parcel *outgoing, 
     return n > 1 && own.data == last.data && own.bytes == last.bytes;
 }
 
-static size_t total_bytes(const carried_transport *self, const parcel *outgoing, const parcel *incoming) {
+static size_t total_bytes(const carried_transport *self, const parcel *outgoing,
+                          const parcel *incoming) {
     size_t bytes = 0;
     for (int n = 1; n < self->members->count; n++)
         bytes += outgoing[nth_peer(self, n)].bytes + incoming[nth_peer(self, n)].bytes;

@@ -19,7 +19,7 @@ struct dispatcher {
     tensor guests;
     int32_t *guest_picks; // each layer's follow the last's, for the profiler
     float *guest_weights;
-    tensor replies; // one for each guest
+    tensor replies;  // one for each guest
     tensor returned; // [teams][max_rows]: the replies to this rank's records
 };
 

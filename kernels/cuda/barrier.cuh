@@ -68,6 +68,15 @@ struct mbarrier {
                 __trap();
         }
     }
+
+    // For a warp whose progress another awaits with wait(). The compiler takes all that follows a
+    // way out of the loop as divergent, and so keeps wgmma's addresses out of uniform registers.
+    __device__ __forceinline__ void wait_watched(int parity) {
+        asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; "
+                     "@!p bra again; }" ::"r"(shared_address(this)),
+                     "r"(parity)
+                     : "memory");
+    }
 };
 
 __device__ __forceinline__ void publish_barriers() {

@@ -6,6 +6,8 @@ void cuda_linear(device *dev, const linear_args *args) {
         tuned = tuned && is_tuned(args->products[i].weight);
     if (tuned && narrow_takes(*args))
         narrow_linear(dev, *args);
+    else if (tuned)
+        wide_linear(dev, *args);
     else
         plain_linear(dev, *args);
 }
@@ -24,6 +26,8 @@ void cuda_experts(device *dev, const experts_args *args) {
         (!shared.rows || expert_is_tuned(shared.format, shared.rows, width));
     if (tuned && narrow_takes(*args))
         narrow_experts(dev, *args);
+    else if (tuned)
+        wide_experts(dev, *args);
     else
         plain_experts(dev, *args);
 }

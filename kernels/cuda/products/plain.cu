@@ -96,7 +96,7 @@ __device__ party party_of_block(const visit_plan &plan, int count) {
     int index = blockIdx.y;
     if (!plan.parties)
         return {-1, index * TILE, min(TILE, count - index * TILE)};
-    return index < *plan.party_count ? plan.parties[index] : party{};
+    return index < plan.totals->parties ? plan.parties[index] : party{};
 }
 
 // With a plan, the weight is each party's `down`.
@@ -194,7 +194,7 @@ void plain_experts(device *dev, const experts_args &args) {
                  {&results.data, bytes_of(results, pairs)},
                  {&plan.slot_of_pair, pairs * sizeof(int)},
                  {&plan.pair_of_slot, pairs * sizeof(int)},
-                 {&plan.parties, parties * sizeof(party)}, {&plan.party_count, sizeof(int)}))
+                 {&plan.parties, parties * sizeof(party)}, {&plan.totals, sizeof(visit_totals)}))
         return;
     if (routed_a8 || shared_a8)
         quantise(dev, args.input, args.count, quantised);

@@ -40,7 +40,7 @@ static __global__ void __launch_bounds__(PLAN_THREADS)
         plan.parties[first_party + i] = {own, first_slot + i * party_rows,
                                          min(party_rows, count - i * party_rows)};
     if (own == PLAN_THREADS - 1)
-        *plan.party_count = first_party + parties;
+        *plan.totals = {first_party + parties, first_slot + count};
     __syncthreads();
 
 #pragma unroll 4

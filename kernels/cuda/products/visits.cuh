@@ -12,11 +12,16 @@ struct party {
     int expert, first_slot, count;
 };
 
+struct visit_totals {
+    int parties, slots;
+    int claimed[2]; // zeros, for two products to count their tiles in
+};
+
 struct visit_plan {
     int *slot_of_pair; // -1 where it has none
     int *pair_of_slot;
     party *parties;
-    int *party_count;
+    visit_totals *totals;
 };
 
 static inline int most_parties(const experts_args &args, int party_rows) {

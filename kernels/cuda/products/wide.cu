@@ -1,0 +1,228 @@
+// linear and experts as jobs for the wide kernels, and the choice of tiles.
+#include "cuda/products/products.cuh"
+#include "cuda/products/wide_job.cuh"
+
+#include <stdlib.h>
+
+using namespace wide;
+uint64_t *wide_trace;
+
+static int knob(const char *name, int usual) {
+    const char *text = getenv(name);
+    return text ? atoi(text) : usual;
+}
+
+static bool is_short(int tile_tokens) {
+    return tile_tokens <= short_tiles::TOKENS;
+}
+
+// Every width that a kernel may choose for a tile fits in this.
+static int tile_tokens_for(int tokens) {
+    int fitting = short_tiles::BOX_TOKENS;
+    while (fitting < MIN(tokens, long_tiles::TOKENS))
+        fitting *= 2;
+    return fitting;
+}
+
+static work work_for(int count, int tile_tokens) {
+    work all = {};
+    all.count = count;
+    all.tile_tokens = tile_tokens;
+    return all;
+}
+
+static job make_job(device *dev, const work &all, const matrix &weight, const staged_input &input,
+                    tensor output, int groups = 1) {
+    job made = {};
+    made.weight_map =
+        map_of_shape(dev, weight.rows, format_bytes(weight.format, weight.cols), HALF_ROWS);
+    made.input_map =
+        map_of_shape(dev, input.rows, input.row_bytes(),
+                     is_short(all.tile_tokens) ? short_tiles::BOX_TOKENS : long_tiles::BOX_TOKENS);
+    made.weight = weight;
+    made.input = input;
+    made.output = output;
+    made.group_rows = weight.rows / groups;
+    made.row_tiles = CEIL_DIV(weight.rows, all.gated ? HALF_ROWS : TILE_ROWS);
+    made.paired = weight.rows % 2 == 0 && output.width % 2 == 0 && (uintptr_t)output.data % 8 == 0;
+    return made;
+}
+
+static void add_dense(work &all, const job &task) {
+    all.jobs[all.dense_jobs++] = task;
+    all.dense_row_tiles += task.row_tiles;
+}
+
+// Tiles too few to occupy the SMs are shared among the blocks of a cluster.
+static int split_for(const work &all, int tiles, int places) {
+    int most = MULTIPLIER_WARPS, split = 1;
+    for (int i = 0; i < all.dense_jobs; i++)
+        most = MIN(most, stages_of(all.jobs[i].weight) / 2);
+    while (2 * split <= most && 2 * split * tiles <= places)
+        split *= 2;
+    return split;
+}
+
+template <typename Size>
+static void run_sized(device *dev, work &all, int routed_tiles) {
+    int dense_tiles = all.dense_row_tiles * CEIL_DIV(all.count, all.tile_tokens);
+    int places =
+        multiprocessors(dev) * (routed_tiles ? Size::BLOCKS : MIN(Size::BLOCKS, knob("BLOCKS", 1)));
+    int panel = panel_bytes(all.tile_tokens);
+    all.panel_slots = knob("PANELS", MIN(MAX(Size::RING_BYTES / 3 / panel, 4), 6));
+    all.stage_slots = MIN((Size::RING_BYTES - all.panel_slots * panel) / STAGE_BYTES, MOST_SLOTS);
+    all.stages_ahead = knob("AHEAD", 0);
+    all.knob = knob("KNOB", 0);
+    all.trace = wide_trace;
+    if (wide_trace)
+        wide_trace += 264 * 8;
+    all.read_once =
+        knob("ONCE_", all.count <= all.tile_tokens || (routed_tiles && Size::BLOCKS > 1));
+    if (routed_tiles) {
+        const job &routed = all.jobs[all.dense_jobs];
+        all.run = 1;
+        while (all.run * stages_of(routed.weight) < knob("RUN", 4) &&
+               routed.row_tiles % (2 * all.run) == 0)
+            all.run *= 2;
+        all.split = 1;
+        launch_tiles<Size>(dev, all, MIN(dense_tiles + routed_tiles / all.run, places));
+    } else if (dense_tiles) {
+        all.split = split_for(all, dense_tiles, places);
+        int rounds = CEIL_DIV(dense_tiles, places);
+        launch_tiles<Size>(dev, all, CEIL_DIV(dense_tiles, rounds) * all.split);
+    }
+}
+
+static void run(device *dev, work &all, int routed_tiles = 0) {
+    if (is_short(all.tile_tokens))
+        run_sized<short_tiles>(dev, all, routed_tiles);
+    else
+        run_sized<long_tiles>(dev, all, routed_tiles);
+}
+
+#define STAGED_PARTS(input)                                                                        \
+    {&(input).data, (input).data_bytes()}, {                                                       \
+        &(input).scales, (input).scale_bytes()                                                     \
+    }
+
+void wide_linear(device *dev, const linear_args &args) {
+    staged_input inputs[INPUT_FORMS];
+    for (int form = 0; form < INPUT_FORMS; form++)
+        inputs[form] = {(input_form)form, 0, args.input.width};
+    for (int i = 0; i < args.product_count; i++)
+        if (input_form form = form_for(args.products[i].weight.format, args.quantise);
+            form != AS_BF16 || args.norm_gain)
+            inputs[form].rows = args.count;
+    if (!SCRATCH(dev, STAGED_PARTS(inputs[0]), STAGED_PARTS(inputs[1]), STAGED_PARTS(inputs[2])) ||
+        !args.count)
+        return;
+    conversions list = {args.norm_gain, args.norm_epsilon};
+    for (const staged_input &input : inputs)
+        list.add({args.input.data, input.rows, input});
+    if (!(knob("SKIP", 0) & 1))
+        convert_inputs(dev, list);
+    if (!args.norm_gain)
+        inputs[AS_BF16] = {AS_BF16, args.count, args.input.width, args.input.data};
+
+    work all = work_for(args.count, tile_tokens_for(MIN(args.count, knob("TOKENS", 256))));
+    for (int i = 0; i < args.product_count; i++)
+        if (const product &made = args.products[i]; made.weight.rows)
+            add_dense(all, make_job(dev, all, made.weight,
+                                    inputs[form_for(made.weight.format, args.quantise)],
+                                    made.output, MAX(args.groups, 1)));
+    run(dev, all);
+}
+
+namespace {
+
+// The buffers of the shared expert, or of all the routed ones.
+struct network {
+    staged_input input;  // of gate and up
+    staged_input hidden; // as they give it
+    staged_input middle; // as `down` takes it, if that is A8
+
+    network(matrix_format format, bool quantise, int rows, int width, int hidden_width) {
+        input_form form = form_for(format, quantise);
+        input = {form, rows, width};
+        hidden = {AS_BF16, rows, hidden_width};
+        middle = {form, form == AS_BF16 ? 0 : rows, hidden_width};
+    }
+
+    tensor hidden_tensor() const {
+        return {hidden.data, ELEMENT_BF16, hidden.width};
+    }
+
+    const staged_input &down_input() const {
+        return middle.rows ? middle : hidden;
+    }
+};
+
+} // namespace
+
+// Long tiles pay once most experts would need more than one short one.
+static int tile_tokens_for(const experts_args &args) {
+    int pairs = args.count * args.pick_count;
+    bool few = pairs && pairs <= knob("FEW", 48) * args.expert_count;
+    return tile_tokens_for(few ? MIN(args.count, short_tiles::TOKENS) : args.count);
+}
+
+void wide_experts(device *dev, const experts_args &args) {
+    int width = args.input.width, pairs = args.count * args.pick_count;
+    int tile_tokens = tile_tokens_for(args), parties = most_parties(args, tile_tokens);
+    const expert &own = args.shared;
+    network shared(own.gate.format, args.quantise, own.gate.rows ? args.count : 0, width,
+                   own.gate.rows),
+        routed(args.routed_format, args.quantise, pairs, width, args.routed_hidden);
+    tensor results = {nullptr, ELEMENT_BF16, width};
+    visit_plan plan;
+    if (!SCRATCH(
+            dev, STAGED_PARTS(shared.input), STAGED_PARTS(shared.hidden),
+            STAGED_PARTS(shared.middle), STAGED_PARTS(routed.input), STAGED_PARTS(routed.hidden),
+            STAGED_PARTS(routed.middle), {&results.data, sizeof(uint16_t) * pairs * width},
+            {&plan.slot_of_pair, pairs * sizeof(int)}, {&plan.pair_of_slot, pairs * sizeof(int)},
+            {&plan.parties, parties * sizeof(party)}, {&plan.totals, sizeof(visit_totals)}) ||
+        !args.count)
+        return;
+
+    conversions inputs = {}, middles = {};
+    if (shared.input.form == AS_BF16)
+        shared.input.data = args.input.data;
+    else
+        inputs.add({args.input.data, shared.input.rows, shared.input});
+    middles.add({shared.hidden.data, shared.middle.rows, shared.middle});
+    if (pairs) {
+        plan_visits(dev, args, tile_tokens, plan);
+        inputs.add({args.input.data, args.count, routed.input, nullptr, plan.slot_of_pair,
+                    args.pick_count});
+        middles.add({routed.hidden.data, routed.middle.rows, routed.middle, &plan.totals->slots});
+    }
+
+    for (bool gated : {true, false}) {
+        work all = work_for(args.count, tile_tokens);
+        all.gated = gated;
+        all.limit = args.limit;
+        auto job_of = [&](const network &net, const expert &host, tensor output) {
+            job made = gated ? make_job(dev, all, host.gate, net.input, net.hidden_tensor())
+                             : make_job(dev, all, host.down, net.down_input(), output);
+            made.up = host.up;
+            return made;
+        };
+        if (own.gate.rows)
+            add_dense(all, job_of(shared, own, args.output));
+        if (pairs) {
+            matrix rising = {nullptr, nullptr, args.routed_format, args.routed_hidden, width},
+                   falling = {nullptr, nullptr, args.routed_format, width, args.routed_hidden};
+            all.jobs[all.dense_jobs] = job_of(routed, {rising, rising, falling}, results);
+            all.claimed = &plan.totals->claimed[gated];
+            all.table = args.table;
+            all.pick_weights = args.weights;
+            all.plan = plan;
+        }
+        if (!(knob("SKIP", 0) & (gated ? 1 : 4)))
+            convert_inputs(dev, gated ? inputs : middles);
+        if (!(knob("SKIP", 0) & (gated ? 2 : 8)))
+            run(dev, all, pairs ? parties * all.jobs[all.dense_jobs].row_tiles : 0);
+    }
+    if (!(knob("SKIP", 0) & 16))
+        sum_visits(dev, args, plan, results);
+}

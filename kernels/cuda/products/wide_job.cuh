@@ -1,0 +1,149 @@
+// What the host asks of a wide kernel, and what its warps tell each other.
+//
+// The input's rows are called tokens here, and "row" is a row of weights. A tile is 128 rows by a
+// run of tokens. Its weights come in stages, and its tokens in panels: each is one line of 128
+// bytes from every row or token, and then 1 KiB for their scales.
+#pragma once
+
+#include "cuda/cluster.cuh"
+#include "cuda/products/boxes.cuh"
+#include "cuda/products/visits.cuh"
+#include "cuda/products/wide_input.cuh"
+#include "cuda/warpgroup.cuh"
+
+// For a large lambda: sums must stay in registers, and a call would make wgmma synchronous.
+#define INLINED __attribute__((always_inline))
+
+#define TRACE(i)                                                                                   \
+    do {                                                                                           \
+        if (all.trace) {                                                                           \
+            uint64_t now;                                                                          \
+            asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));                                 \
+            all.trace[blockIdx.x * 8 + (i)] = now;                                                 \
+        }                                                                                          \
+    } while (0)
+namespace wide {
+
+constexpr int TILE_ROWS = 128, HALF_ROWS = TILE_ROWS / 2; // gated: half are gate and half are up
+constexpr int SCALE_BYTES = 1024, STAGE_SCALES = TILE_ROWS * LINE_BYTES,
+              STAGE_BYTES = STAGE_SCALES + SCALE_BYTES;
+constexpr int MOST_SLOTS = 8;
+constexpr int MULTIPLIERS = 2 * WARPGROUP, MULTIPLIER_WARPS = MULTIPLIERS / WARP,
+              BLOCK_THREADS = MULTIPLIERS + WARPGROUP;
+
+// The two kernels. Short tiles are bound by memory, and two blocks fit on an SM.
+struct short_tiles {
+    static constexpr int TOKENS = 64, BOX_TOKENS = 16, BLOCKS = 2, TILE_SLOTS = 6;
+    static constexpr int FETCHER_REGISTERS = 32, MULTIPLIER_REGISTERS = 104;
+    static constexpr int RING_BYTES = 104 << 10;
+};
+
+struct long_tiles {
+    static constexpr int TOKENS = 256, BOX_TOKENS = 32, BLOCKS = 1, TILE_SLOTS = 3;
+    static constexpr int FETCHER_REGISTERS = 24, MULTIPLIER_REGISTERS = 240;
+    static constexpr int RING_BYTES = 220 << 10;
+};
+
+struct job {
+    CUtensorMap weight_map, input_map;
+    matrix weight, up; // a routed job has their shape alone
+    staged_input input;
+    tensor output;
+    int group_rows; // that share a run of input columns
+    int row_tiles;
+    bool paired; // two neighbouring outputs can be stored as one
+};
+
+// Tiles are numbered through the dense jobs, and then through the parties of the routed job.
+struct work {
+    int count;       // tokens of each dense job
+    int tile_tokens; // at most
+    int dense_jobs, dense_row_tiles;
+    bool gated;
+    float limit;
+    int split; // blocks of a cluster, which share the columns of one tile
+    int stage_slots, panel_slots;
+    int stages_ahead; // asked of L2 while the ring waits for the first panel
+    int knob;
+    uint64_t *trace;
+    bool read_once; // the weights, mostly
+    // If set, jobs[dense_jobs] is routed, and blocks claim their later tiles by counting here.
+    int *claimed;
+    int run; // of a party's tiles, claimed together
+    const expert *table;
+    const float *pick_weights;
+    visit_plan plan;
+    job jobs[LINEAR_MAX_PRODUCTS];
+};
+
+struct tile {
+    int job; // negative after the last tile
+    int first_row, first_token, tokens;
+    int first_stage, stages;
+    const uint8_t *data[2], *scales[2]; // the matrix of each half
+};
+
+template <typename Size>
+struct pipeline {
+    mbarrier tile_full[Size::TILE_SLOTS], tile_free[Size::TILE_SLOTS];
+    mbarrier weights_full[Size::TILE_SLOTS], tile_wanted;
+    mbarrier stage_full[MOST_SLOTS], stage_free[MOST_SLOTS];
+    mbarrier panel_full[MOST_SLOTS], panel_free[MOST_SLOTS];
+    mailbox partial_sums;
+    tile tiles[Size::TILE_SLOTS];
+    float pick_weights[Size::TILE_SLOTS][Size::TOKENS];
+    uint4 e2m1_tables[20]; // see e2m1_table
+};
+
+// As ring_cursor, for a ring whose length the host chose.
+struct slot_cursor {
+    int slot = 0, parity = 0;
+
+    __device__ __forceinline__ void advance(int slots) {
+        if (++slot == slots) {
+            slot = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+HOST_DEVICE int panel_bytes(int tile_tokens) {
+    return tile_tokens * LINE_BYTES + SCALE_BYTES;
+}
+
+HOST_DEVICE int stages_of(const matrix &weight) {
+    return format_bytes(weight.format, weight.cols) / LINE_BYTES;
+}
+
+// The rings hold the stages, then the panels.
+__device__ __forceinline__ int stage_offset(int slot) {
+    return slot * STAGE_BYTES;
+}
+
+__device__ __forceinline__ int panel_offset(const work &all, int slot) {
+    return stage_offset(all.stage_slots) + slot * panel_bytes(all.tile_tokens);
+}
+
+__device__ __forceinline__ int panels_per_stage(const job &task) {
+    int columns = LINE_BYTES * 2 / format_bytes(task.weight.format, 2);
+    return columns / (task.input.form == AS_BF16 ? LINE_BYTES / 2 : LINE_BYTES);
+}
+
+// Where the scale of a half's first stage is, in an FP8 matrix.
+__device__ __forceinline__ const uint8_t *fp8_scales(const job &task, const tile &part, int half) {
+    return part.scales[half] + part.first_row / FP8_TILE * (task.weight.cols / FP8_TILE) +
+           part.first_stage;
+}
+
+// Each warp frees a slot once, when all its lanes have read it.
+__device__ __forceinline__ void release(mbarrier &slot_free) {
+    __syncwarp();
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; "
+                 "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&slot_free))
+                 : "memory");
+}
+
+template <typename Size>
+void launch_tiles(device *dev, const work &all, int blocks);
+
+} // namespace wide

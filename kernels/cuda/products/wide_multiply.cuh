@@ -1,0 +1,243 @@
+// A tile's sums. Each of two warpgroups has 64 of its rows and all of its tokens.
+#pragma once
+
+#include "cuda/products/wide_instructions.cuh"
+#include "cuda/products/wide_weights.cuh"
+
+#include <type_traits>
+
+namespace wide {
+
+// Calls use(std::integral_constant) for Begin, Begin + Step, ... below End.
+template <int Begin, int End, int Step, typename Use>
+__device__ __forceinline__ void unrolled(Use use) {
+    if constexpr (Begin < End) {
+        use(std::integral_constant<int, Begin>{});
+        unrolled<Begin + Step, End, Step>(use);
+    }
+}
+
+template <typename Size>
+struct multiplier {
+    using tile_sums = float[Size::TOKENS / 2];
+
+    const work &all;
+    pipeline<Size> &line;
+    const uint8_t *rings;
+    slot_cursor stages, panels;
+
+    __device__ __forceinline__ const uint8_t *next_stage() {
+        line.stage_full[stages.slot].wait_watched(stages.parity);
+        return rings + stage_offset(stages.slot);
+    }
+
+    __device__ __forceinline__ void end_stage() {
+        release(line.stage_free[stages.slot]);
+        stages.advance(all.stage_slots);
+    }
+
+    __device__ __forceinline__ const uint8_t *next_panel() {
+        line.panel_full[panels.slot].wait_watched(panels.parity);
+        return rings + panel_offset(all, panels.slot);
+    }
+
+    __device__ __forceinline__ void end_panel() {
+        release(line.panel_free[panels.slot]);
+        panels.advance(all.panel_slots);
+    }
+
+    template <int Tokens>
+    static __device__ __forceinline__ void scale_rows(tile_sums &sums, float first, float second) {
+#pragma unroll
+        for (int i = 0; i < Tokens / 2; i++)
+            sums[i] *= i & 2 ? second : first;
+    }
+
+    template <int Tokens>
+    __device__ __forceinline__ void add_bf16_panel(fragments &a, tile_sums &sums) {
+        uint64_t tokens = describe_swizzled(shared_address(next_panel()));
+#pragma unroll
+        for (uint4 &step : a)
+            pin(step);
+        begin_multiplying();
+#pragma unroll
+        for (int step = 0; step < STEPS; step++)
+            unrolled<0, Tokens, 64>([&](auto at) INLINED {
+                constexpr int AT = at.value;
+                multiply_step<false, MIN(Tokens - AT, 64)>(sums + AT / 2, a[step],
+                                                           moved(tokens, AT, step), true);
+            });
+        finish_multiplying();
+        pin(sums);
+        end_panel();
+    }
+
+    // A panel is one group of A8. Its products are added to the sums outside the tensor cores,
+    // times weigh(the token's scale, which row), a chunk of tokens at a time while the next is
+    // multiplied.
+    template <int Tokens, typename Weigh>
+    __device__ __forceinline__ void add_a8_panel(fragments &a, tile_sums &sums, Weigh weigh) {
+        constexpr int CHUNK = MIN(64, Tokens);
+        const uint8_t *panel = next_panel();
+        uint64_t tokens = describe_swizzled(shared_address(panel));
+        const float4 *scales =
+            reinterpret_cast<const float4 *>(panel + all.tile_tokens * LINE_BYTES) +
+            threadIdx.x % 4;
+        float products[2][CHUNK / 2];
+#pragma unroll
+        for (uint4 &step : a)
+            pin(step);
+        auto begin = [&](auto at) INLINED {
+            constexpr int AT = at.value;
+            float(&chunk)[CHUNK / 2] = products[AT / CHUNK % 2];
+            // Never, but the assembler cannot tell, and so it uses the same registers again.
+            constexpr bool REUSED = AT >= 2 * CHUNK && AT + CHUNK <= Tokens;
+            bool keep = REUSED && all.count < 0;
+            if constexpr (!REUSED)
+#pragma unroll
+                for (float &product : chunk)
+                    asm volatile("" : "=f"(product)::"memory"); // has no value yet
+            begin_multiplying();
+#pragma unroll
+            for (int step = 0; step < STEPS; step++)
+                multiply_step<true, MIN(Tokens - AT, CHUNK)>(
+                    chunk, a[step], moved(tokens, AT, step), step > 0 || keep);
+            commit_products();
+        };
+        begin(std::integral_constant<int, 0>{});
+        unrolled<0, Tokens, CHUNK>([&](auto at) INLINED {
+            constexpr int AT = at.value, COUNT = MIN(Tokens - AT, CHUNK);
+            constexpr bool MORE = AT + CHUNK < Tokens;
+            if constexpr (MORE)
+                begin(std::integral_constant<int, AT + CHUNK>{});
+            float4 loaded[COUNT / 16];
+            loaded[0] = scales[AT / 4];
+            wait_for_products<MORE>();
+            float(&chunk)[CHUNK / 2] = products[AT / CHUNK % 2];
+            pin(chunk);
+#pragma unroll
+            for (int i = 0; i < COUNT / 2; i++) {
+                if (i && i % 8 == 0)
+                    loaded[i / 8] = scales[AT / 4 + i / 2];
+                float4 four = loaded[i / 8];
+                float scale = i & 4 ? (i & 1 ? four.w : four.z) : (i & 1 ? four.y : four.x);
+                sums[AT / 2 + i] = fmaf(chunk[i], weigh(scale, i >> 1 & 1), sums[AT / 2 + i]);
+            }
+        });
+        end_panel();
+    }
+
+    template <int Tokens>
+    __device__ __forceinline__ void bf16_by_bf16(int stage_count, tile_sums &sums) {
+        direct_loader loader(all.gated);
+#pragma unroll 1
+        for (int index = 0; index < stage_count; index++) {
+            fragments a;
+            loader.load(next_stage(), a);
+            end_stage();
+            add_bf16_panel<Tokens>(a, sums);
+        }
+    }
+
+    template <int Tokens, matrix_format Format>
+    __device__ __forceinline__ void scaled_by_bf16(int stage_count, fp8_scale_reader reader,
+                                                   tile_sums &sums) {
+        constexpr int PANELS = Format == MATRIX_FP8 ? 2 : 4;
+        widening_loader<Format> loader(all.gated);
+#pragma unroll 1
+        for (int index = 0; index < stage_count; index++) {
+            const uint8_t *stage = next_stage();
+            uint2 scales = {reader.code(stage, index, 0), reader.code(stage, index, 1)};
+#pragma unroll 1
+            for (int panel = 0; panel < PANELS; panel++) {
+                fragments a;
+                loader.load(stage, panel, scales, a);
+                if (panel == PANELS - 1)
+                    end_stage();
+                add_bf16_panel<Tokens>(a, sums);
+            }
+        }
+        scale_rows<Tokens>(sums, loader.SCALED_DOWN, loader.SCALED_DOWN);
+    }
+
+    template <int Tokens, bool Gated>
+    __device__ __forceinline__ void fp8_by_a8(int stage_count, fp8_scale_reader reader,
+                                              tile_sums &sums) {
+        direct_loader loader(Gated);
+#pragma unroll 1
+        for (int index = 0; index < stage_count; index++) {
+            fragments a;
+            const uint8_t *stage = next_stage();
+            loader.load(stage, a);
+            float first = e8m0_decode(reader.code(stage, index, 0)),
+                  second = Gated ? e8m0_decode(reader.code(stage, index, 1)) : first;
+            end_stage();
+            add_a8_panel<Tokens>(
+                a, sums, [&](float scale, int which) { return scale * (which ? second : first); });
+        }
+    }
+
+    template <int Tokens>
+    __device__ __forceinline__ void mxfp4_by_a8(int stage_count, tile_sums &sums) {
+        e2m1_loader loader(all.gated);
+#pragma unroll 1
+        for (int panel = 0; panel < 2 * stage_count; panel++) {
+            fragments a;
+            const uint8_t *stage = panel % 2 ? rings + stage_offset(stages.slot) : next_stage();
+            loader.load(stage, panel % 2, line.e2m1_tables, a, [&](float first, float second) {
+                scale_rows<Tokens>(sums, first, second);
+            });
+            if (panel % 2)
+                end_stage();
+            add_a8_panel<Tokens>(a, sums, [](float scale, int) { return scale; });
+        }
+        scale_rows<Tokens>(sums, loader.unit(0), loader.unit(1));
+    }
+
+    // Calls use(n) with the least width that holds `tokens`. Widths double from First, and then go
+    // up by Step.
+    template <int First, int Step, typename Use>
+    static __device__ __forceinline__ void with_width(int tokens, Use use) {
+        if constexpr (First >= Size::TOKENS)
+            use(std::integral_constant<int, Size::TOKENS>{});
+        else if (tokens <= First)
+            use(std::integral_constant<int, First>{});
+        else
+            with_width<First + MIN(First, Step), Step>(tokens, use);
+    }
+
+    // Routed experts, whose tiles are seldom full, have the most widths to choose from.
+    template <bool A8>
+    __device__ __forceinline__ void multiply(const tile &part, const job &task, tile_sums &sums) {
+        constexpr int FINE = Size::BOX_TOKENS, COARSE = Size::TOKENS / 4;
+        int tokens = __shfl_sync(ALL_LANES, part.tokens, 0),
+            count = __shfl_sync(ALL_LANES, part.stages, 0);
+        fp8_scale_reader reader(task, part);
+        matrix_format format = task.weight.format;
+        if constexpr (A8) {
+            if (format == MATRIX_MXFP4)
+                with_width<FINE, 32>(tokens,
+                                     [&](auto n) INLINED { mxfp4_by_a8<n.value>(count, sums); });
+            else if (all.gated)
+                with_width<COARSE, 128>(
+                    tokens, [&](auto n) INLINED { fp8_by_a8<n.value, true>(count, reader, sums); });
+            else
+                with_width<COARSE, 128>(tokens, [&](auto n) INLINED {
+                    fp8_by_a8<n.value, false>(count, reader, sums);
+                });
+        } else if (format == MATRIX_BF16) {
+            with_width<COARSE, 64>(tokens,
+                                   [&](auto n) INLINED { bf16_by_bf16<n.value>(count, sums); });
+        } else if (format == MATRIX_FP8) {
+            with_width<COARSE, 128>(tokens, [&](auto n) INLINED {
+                scaled_by_bf16<n.value, MATRIX_FP8>(count, reader, sums);
+            });
+        } else {
+            with_width<COARSE, 128>(tokens, [&](auto n) INLINED {
+                scaled_by_bf16<n.value, MATRIX_MXFP4>(count, reader, sums);
+            });
+        }
+    }
+};
+
+} // namespace wide

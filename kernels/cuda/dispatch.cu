@@ -149,25 +149,26 @@ void cuda_pack_rows(device *dev, const pack_rows_args *args) {
     launch(dev, pack_kernel, {grid, THREADS}, *args, run_rows);
 }
 
-// Grid: rows.
-static __global__ void __launch_bounds__(THREADS)
+// Grid: rows. One more warp has the picks, so that no thread waits for those and then for values.
+static __global__ void __launch_bounds__(THREADS + WARP)
     unpack_kernel(const __grid_constant__ unpack_rows_args args) {
     start_next();
     const record_format &format = args.format;
     int row = blockIdx.x, from = 0;
     while (row >= args.firsts[from + 1])
         from++;
-    int place = row - args.firsts[from], pair = row * format.pick_count + threadIdx.x;
+    int place = row - args.firsts[from];
     const char *record = args.messages[from] + message_bytes(format, place);
     wait_for_inputs();
     bool present = place < *reinterpret_cast<const int32_t *>(args.messages[from]);
-    if ((int)threadIdx.x < format.pick_count) {
+    if (int k = threadIdx.x - THREADS; k >= 0 && k < format.pick_count) {
         auto *picks = reinterpret_cast<const int32_t *>(record + record_picks_offset(format));
-        args.picks[pair] = present ? picks[threadIdx.x] : -1;
+        int id = present ? picks[k] : -1, weight = present ? picks[format.pick_count + k] : 0;
+        args.picks[row * format.pick_count + k] = id;
         if (present)
-            args.weights[pair] = __int_as_float(picks[format.pick_count + threadIdx.x]);
+            args.weights[row * format.pick_count + k] = __int_as_float(weight);
     }
-    if (!present)
+    if (!present || threadIdx.x >= THREADS)
         return;
     size_t row_bytes = format.width * element_bytes(format.type);
     if (!format.quantised) {
@@ -176,21 +177,29 @@ static __global__ void __launch_bounds__(THREADS)
             to[i] = reinterpret_cast<const uint4 *>(record)[i];
         return;
     }
-    for (int column = 16 * threadIdx.x; column < format.width; column += 16 * THREADS) {
-        uint4 loaded = *reinterpret_cast<const uint4 *>(record + column);
-        float scale = e8m0_decode(record[format.width + column / A8_GROUP]);
-        uint32_t codes[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    // Every load is under way before the first store, which might otherwise alias it.
+    constexpr int AT_ONCE = 4;
+    for (int first = 4 * threadIdx.x; first < format.width; first += AT_ONCE * BLOCK_COLUMNS) {
+        uint32_t codes[AT_ONCE];
+        uint8_t scales[AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
+        for (int i = 0; i < AT_ONCE; i++) {
+            int column = min(first + i * BLOCK_COLUMNS, format.width - 4);
+            codes[i] = *reinterpret_cast<const uint32_t *>(record + column);
+            scales[i] = record[format.width + column / A8_GROUP];
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
             float2 low = unpack_e4m3(codes[i] & 0xffff), high = unpack_e4m3(codes[i] >> 16);
-            store4({args.output, format.type, format.width}, row, column + 4 * i,
-                   scale * float4{low.x, low.y, high.x, high.y});
+            if (int column = first + i * BLOCK_COLUMNS; column < format.width)
+                store4({args.output, format.type, format.width}, row, column,
+                       e8m0_decode(scales[i]) * float4{low.x, low.y, high.x, high.y});
         }
     }
 }
 
 void cuda_unpack_rows(device *dev, const unpack_rows_args *args) {
-    launch(dev, unpack_kernel, {args->firsts[args->message_count], THREADS}, *args);
+    launch(dev, unpack_kernel, {args->firsts[args->message_count], THREADS + WARP}, *args);
 }
 
 static __device__ __forceinline__ float4 widen(float4 values) {

@@ -1,8 +1,11 @@
 """Every way to spread a mixture of experts over CPU ranks gives what one rank gives."""
 
 import os
+import random
+import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +32,11 @@ def check_alone_and_together(subjects, name, recorder, dp):
         assert_teams_kept_step(recorder.steps(), dp)
 
 
+def assert_stops_quietly(cluster):
+    assert cluster.stop() == 0
+    assert not re.search("error|warn", cluster.log(), re.IGNORECASE)
+
+
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(("dp", "tp"), LAYOUTS)
 @pytest.mark.parametrize("name", MODELS)
@@ -36,6 +44,7 @@ def test_every_layout_of_up_to_four_ranks(subjects, name, dp, tp, transport):
     with subjects.cluster(name, "--dp", dp, "--tp", tp, "--transport", transport) as recorder:
         check_alone_and_together(subjects, name, recorder, dp)
         assert f"over {transport.upper()}" in recorder.cluster.log()
+        assert_stops_quietly(recorder.cluster)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -70,6 +79,35 @@ def test_a_team_cuts_experts_unless_told_not_to(subjects, tmp_path):
         subjects.assert_as_one_rank("v4", recorder.complete_together(REQUESTS))
 
 
+@pytest.mark.parametrize(("dp", "tp"), [(2, 2), (3, 1)])
+def test_teams_that_start_and_stop_at_random(subjects, dp, tp):
+    """Clients pause for about as long as a step or a nap, and some leave in mid-answer."""
+
+    def client(seed):
+        draw = random.Random(seed)
+        for _ in range(25):
+            time.sleep(draw.choice([0, 0.001, 0.003, 0.03]))
+            index = draw.randrange(len(REQUESTS))
+            prompt, tokens = REQUESTS[index]
+            body = {"prompt": prompt, "temperature": 0, "ignore_eos": True}
+            if draw.random() < 0.2:
+                body |= {"max_tokens": 1000, "stream": True}
+                with cluster.http.stream("POST", "/v1/completions", json=body) as stream:
+                    next(stream.iter_lines())
+                continue
+            reply = cluster.post(
+                "/v1/completions", **body, max_tokens=tokens, return_token_ids=True
+            )
+            assert reply["choices"][0]["token_ids"] == wanted[index].generated
+
+    with subjects.cluster("v4", "--dp", dp, "--tp", tp, "--step-timeout", 30) as recorder:
+        cluster, wanted = recorder.cluster, recorder.complete_together(REQUESTS)
+        subjects.assert_as_one_rank("v4", wanted)
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(client, range(3)))
+        assert_stops_quietly(cluster)
+
+
 def ranks_of(cluster):
     return [rank["pid"] for rank in cluster.status()["groups"][0]["ranks"]]
 
@@ -79,7 +117,7 @@ def processor_seconds(pid):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def test_an_idle_group_sleeps_and_any_team_wakes_it(subjects):
+def test_an_idle_group_sleeps_until_there_is_work(subjects):
     with subjects.cluster("qwen", "--dp", 2, "--tp", 2) as recorder:
         recorder.complete(*REQUESTS[0])
         ranks = ranks_of(recorder.cluster)
@@ -119,6 +157,7 @@ def on_two_hosts(hosts, dp, tp):
 def test_the_layouts_of_two_real_nodes(subjects, hosts, name, dp, tp):
     with subjects.cluster(name, *on_two_hosts(hosts, dp, tp), hosts=hosts) as recorder:
         check_alone_and_together(subjects, name, recorder, dp)
+        assert_stops_quietly(recorder.cluster)
 
 
 @pytest.mark.parametrize(

@@ -144,10 +144,10 @@ static shoal_status checked(ucs_status_t status, const char *what) {
 
 static shoal_status start_worker(void) {
     // Over TCP, a message longer than a few segments costs two more round trips. With UCX's own
-    // 8 KiB that is most of a decode step's, at twice MPI's time.
+    // 8 KiB that is most of a decode step's, at twice MPI's time. Much longer segments cost a copy.
     if (!getenv("UCX_TCP_TX_SEG_SIZE") && !getenv("UCX_TCP_RX_SEG_SIZE")) {
-        setenv("UCX_TCP_TX_SEG_SIZE", "320k", 0);
-        setenv("UCX_TCP_RX_SEG_SIZE", "320k", 0);
+        setenv("UCX_TCP_TX_SEG_SIZE", "96k", 0);
+        setenv("UCX_TCP_RX_SEG_SIZE", "96k", 0);
     }
     ucp_config_t *config;
     TRY(checked(ucp_config_read(NULL, NULL, &config), "read its settings"));

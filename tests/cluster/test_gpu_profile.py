@@ -43,8 +43,10 @@ def test_a_decode_step_is_one_graph_launch_and_two_pinned_copies(model):
             }
             # A memset, or a copy of pageable memory, would be listed here, in a graph or not.
             assert counts(decode["copies"]) == {"copy to the GPU": 1, "copy to the host": 1}
-            for name in ("begin_step", "mix_streams", "route", "sample"):
-                assert any(name in kernel for kernel in decode["operations"][name]["kernels"])
+            # Kernels are charged to the operations that launched them.
+            for name in ("begin_step", "gather_rows", "store_entries ratio 128"):
+                (kernel,) = decode["operations"][name]["kernels"]
+                assert kernel.startswith(name.split()[0])
 
         # The count can tell: a prefill step is launched kernel by kernel.
         with profiling(cluster, "--steps", 1) as profile:

@@ -128,8 +128,10 @@ static char *kernel_name(const char *mangled) {
     const char *name = whole ? whole : mangled;
     name += prefix_length(name, "void ");
     name += prefix_length(name, "(anonymous namespace)::");
-    const char *parameters = strrchr(name, '(');
-    char *shown = memory_format("%.*s", (int)(parameters ? parameters - name : INT16_MAX), name);
+    int length = 0;
+    for (int depth = 0; name[length] && (depth || name[length] != '('); length++)
+        depth += (name[length] == '<') - (name[length] == '>');
+    char *shown = memory_format("%.*s", length, name);
     free(whole);
     return shown;
 }

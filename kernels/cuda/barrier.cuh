@@ -111,3 +111,8 @@ __device__ __forceinline__ void copy_bulk(uint32_t to, const void *from, uint32_
                  "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
                  : "memory");
 }
+
+// A hint to L2. Address and size are multiples of 16.
+__device__ __forceinline__ void prefetch_bulk(const void *from, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}

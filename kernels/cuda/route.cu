@@ -1,8 +1,8 @@
 // Routing: the gate's logits, then a block a row to score and pick.
 #include "cuda/primitives.cuh"
-#include "cuda/products/products.cuh"
 
 constexpr int THREADS = 256;
+constexpr int GATE_ROWS = 8;
 constexpr int GATE_THREADS = 128, GATE_PIECES = 4; // of eight weights, a thread
 
 // For a few rows the gate is too small to stream: a block holds one expert's row in registers
@@ -19,7 +19,7 @@ static __global__ void __launch_bounds__(GATE_THREADS) gate_kernel(route_args ar
     }
     wait_for_inputs();
 
-    __shared__ float of_warp[NARROW_ROWS][GATE_THREADS / WARP];
+    __shared__ float of_warp[GATE_ROWS][GATE_THREADS / WARP];
     for (int row = 0; row < args.count; row++) {
         const uint4 *input = static_cast<const uint4 *>(args.input.data) + row * pieces;
         float sum = 0;
@@ -140,7 +140,7 @@ void cuda_route(device *dev, const route_args *args) {
     size_t bytes = ROUND_UP(sizeof(float) * args->count * gate.rows, DEVICE_ALIGNMENT);
     if (!SCRATCH(dev, {&logits, bytes}) && !dev->measuring)
         return;
-    if (args->count <= NARROW_ROWS && args->input.type == ELEMENT_BF16 &&
+    if (args->count <= GATE_ROWS && args->input.type == ELEMENT_BF16 &&
         gate.format == MATRIX_BF16 && gate.cols <= 8 * GATE_PIECES * GATE_THREADS) {
         launch(dev, gate_kernel, {gate.rows, GATE_THREADS}, *args, logits);
     } else {

@@ -4,7 +4,7 @@ void cuda_linear(device *dev, const linear_args *args) {
     bool tuned = args->input.type == ELEMENT_BF16;
     for (int i = 0; i < args->product_count; i++)
         tuned = tuned && is_tuned(args->products[i].weight);
-    if (tuned && narrow_takes(*args))
+    if (tuned && narrow_takes(dev, *args))
         narrow_linear(dev, *args);
     else if (tuned)
         wide_linear(dev, *args);
@@ -24,7 +24,7 @@ void cuda_experts(device *dev, const experts_args *args) {
         args->input.type == ELEMENT_BF16 &&
         (!args->pick_count || expert_is_tuned(args->routed_format, args->routed_hidden, width)) &&
         (!shared.rows || expert_is_tuned(shared.format, shared.rows, width));
-    if (tuned && narrow_takes(*args))
+    if (tuned && narrow_takes(dev, *args))
         narrow_experts(dev, *args);
     else if (tuned)
         wide_experts(dev, *args);

@@ -19,10 +19,6 @@ static __device__ __forceinline__ const expert *expert_of(const experts_args &ar
                                                                          : nullptr;
 }
 
-static __device__ __forceinline__ int lanes_below(unsigned ballot) {
-    return __popc(ballot & ((1u << threadIdx.x % WARP) - 1));
-}
-
 // Pairs with equal keys share a job. A key is the expert's id, raised by MAX_EXPERTS for each time
 // that the row has already named it.
 struct pair_table {
@@ -62,14 +58,17 @@ struct pair_table {
     }
 };
 
-template <bool Down>
+// Gate and up if the settings are gated, or else down.
 struct experts_work {
+    static constexpr bool MAY_GATE = true, MAY_NORM = false;
+    tiling shared, routed;
+    float per_block, per_shared_chunk, per_routed_chunk; // reciprocals
+    tensor shared_input, shared_output, routed_input, routed_output;
     experts_args args;
-    expert_buffers buffers;
 
-    __device__ void prefetch() const {
-        for (int id = blockIdx.x * WARP + threadIdx.x % WARP;
-             !Down && args.pick_count && id < args.expert_count; id += gridDim.x * WARP) {
+    __device__ void prefetch(const settings &common) const {
+        for (int id = blockIdx.x * THREADS + threadIdx.x;
+             common.gated && args.pick_count && id < args.expert_count; id += gridDim.x * THREADS) {
             prefetch_l2(&args.table[id]);
             prefetch_l2(&args.table[id].down.cols);
         }
@@ -77,76 +76,71 @@ struct experts_work {
 
     // Gate and up: every block starts on a share of the shared expert, which needs no picks. Down:
     // the picks are older than the last product, and a block with fewer jobs stages fewer inputs.
-    __device__ void fetch(fetcher &source) const {
+    __device__ span plan(planner &jobs, const settings &common) const {
         __shared__ pair_table table;
-        const matrix &shared = args.shared.gate;
-        int shared_tiles = shared.rows ? tiles_of(shared.rows) : 0,
-            shared_chunks = max(row_chunks(shared.format, shared.rows), 1);
-        int tiles = tiles_of(args.routed_hidden),
-            chunks = max(row_chunks(args.routed_format, args.routed_hidden), 1);
-        int shared_cost = shared_tiles * shared_chunks, before = Down ? shared_cost : 0;
-        int experts = Down ? table.read(args) : 0, jobs = 0;
-        if (threadIdx.x % WARP == 0) {
-            int2 share = share_of_tiles(shared_tiles, shared_chunks, 0,
-                                        shared_cost + experts * tiles * chunks);
-            fill(source.job_at(0), args.shared, share, buffers.shared_hidden,
-                 buffers.shared_output);
-            use_every_row(source.job_at(0), args.count);
+        int lane = threadIdx.x % WARP, experts = 0;
+        int shared_cost = shared.tiles * shared.chunks, cost = routed.tiles * routed.chunks;
+        int before = common.gated ? 0 : shared_cost;
+#pragma unroll 1
+        for (int step = 0; step < 2; step++) {
+            if (step == common.gated) {
+                if (common.gated)
+                    jobs.await_inputs();
+                experts = table.read(args);
+                continue;
+            }
+            int2 share = placing::of(shared.tiles, per_shared_chunk, 0,
+                                     (shared_cost + experts * cost) * per_block)
+                             .share();
+            jobs.add(lane == 0 && share.x < share.y, [&](job &target) {
+                fill(target, common, args.shared, shared, share, shared_input, shared_output);
+            });
         }
-        source.fetch(jobs++);
-        if (!Down) {
-            source.await_inputs();
-            experts = table.read(args);
+#pragma unroll 1
+        for (int own = lane; own - lane < experts; own += WARP) {
+            int2 share = placing::of(routed.tiles, per_routed_chunk, before + own * cost,
+                                     (before + experts * cost) * per_block)
+                             .share();
+            jobs.add(own < experts && share.x < share.y, [&](job &target) {
+                fill_routed(target, common, table, table.leaders[own], share);
+            });
         }
-
-        int total = before + experts * tiles * chunks;
-        for (int base = 0; base < experts; base += WARP) {
-            int own = base + threadIdx.x % WARP;
-            int2 share = share_of_tiles(own < experts ? tiles : 0, chunks,
-                                        before + own * tiles * chunks, total);
-            unsigned taken = __ballot_sync(ALL_LANES, share.x < share.y);
-            if (share.x < share.y)
-                fill_routed(source.job_at(jobs + lanes_below(taken)), table, table.leaders[own],
-                            share);
-            for (int end = jobs + __popc(taken); jobs < end; jobs++)
-                source.fetch(jobs);
-        }
+        // The shared expert's down counts as two, being FP8 beside MXFP4.
+        int sharers = experts + (shared.tiles ? 2 : 0);
+        if (!common.gated || !sharers)
+            return {};
+        int own = blockIdx.x % sharers, part = blockIdx.x / sharers,
+            parts = CEIL_DIV(gridDim.x, sharers);
+        return own < experts
+                   ? part_of(args.table[table.keys[table.leaders[own]] % MAX_EXPERTS].down, part,
+                             parts)
+                   : part_of(args.shared.down, 2 * part + own - experts, 2 * parts);
     }
 
-    __device__ int tiles_of(int hidden) const {
-        return Down ? CEIL_DIV(args.input.width, TILE_ROWS) : hidden / HALF_ROWS;
+    __device__ __forceinline__ static void fill(job &target, const settings &common,
+                                                const expert &weights, const tiling &shape,
+                                                int2 tiles, tensor input, tensor output) {
+        describe(target, common.gated ? weights.gate : weights.down,
+                 common.gated ? weights.up : weights.down, shape, tiles, input, output,
+                 common.count);
     }
 
-    __device__ int row_chunks(matrix_format format, int hidden) const {
-        return chunks_of(format, Down ? hidden : args.input.width);
-    }
-
-    __device__ __forceinline__ void fill(job &target, const expert &weights, int2 tiles,
-                                         tensor hidden, tensor output) const {
-        describe(target, Down ? weights.down : weights.gate, Down ? weights.down : weights.up,
-                 !Down, args.quantise);
-        target.first_tile = tiles.x;
-        target.end_tile = tiles.y;
-        tensor input = Down ? hidden : args.input;
-        target.input = static_cast<const uint16_t *>(input.data);
-        target.input_width = input.width;
-        target.output = Down ? output : hidden;
-    }
-
-    __device__ void fill_routed(job &target, const pair_table &table, int leader,
-                                int2 tiles) const {
+    __device__ void fill_routed(job &target, const settings &common, const pair_table &table,
+                                int leader, int2 tiles) const {
         int key = table.keys[leader];
-        fill(target, args.table[key % MAX_EXPERTS], tiles, buffers.routed_hidden,
-             buffers.routed_output);
-        use_every_row(target, 0);
-        target.input_by_slot = Down;
-        for (int row = leader / args.pick_count; row < args.count; row++)
-#pragma unroll 4
-            for (int pair = row * args.pick_count; pair < (row + 1) * args.pick_count; pair++)
-                if (table.keys[pair] == key) {
-                    target.slots[row] = pair;
-                    target.weights[row] = table.weights[pair];
-                }
+        fill(target, common, args.table[key % MAX_EXPERTS], routed, tiles, routed_input,
+             routed_output);
+        target.input_by_slot = !common.gated;
+#pragma unroll 1
+        for (int row = 0; row < args.count; row++) {
+            int found = args.count == 1 ? leader : -1;
+#pragma unroll 2
+            for (int k = 0; args.count > 1 && k < args.pick_count; k++)
+                if (table.keys[row * args.pick_count + k] == key)
+                    found = row * args.pick_count + k;
+            target.slots[row] = found;
+            target.weights[row] = table.weights[max(found, 0)];
+        }
     }
 };
 
@@ -185,9 +179,33 @@ static int widest_hidden(const experts_args &args) {
     return MAX(args.pick_count ? args.routed_hidden : 0, args.shared.gate.rows);
 }
 
-bool narrow_takes(const experts_args &args) {
-    return args.count <= NARROW_ROWS &&
-           shared_bytes(args.count, MAX(args.input.width, widest_hidden(args))) <= MAX_SHARED_BYTES;
+// A block's run of tiles touches at most two experts more than its even share.
+bool narrow_takes(const device *dev, const experts_args &args) {
+    int routed_jobs = CEIL_DIV(args.count * args.pick_count, multiprocessors(dev)) + 2;
+    return routed_jobs + 2 <= MAX_JOBS &&
+           input_fits(args.count, MAX(args.input.width, widest_hidden(args)));
+}
+
+static void launch_half(device *dev, const experts_args &args, const expert_buffers &buffers,
+                        bool gated) {
+    int width = args.input.width;
+    auto shape = [&](matrix_format format, int hidden) {
+        return gated ? tiling_of(format, hidden, width, true)
+                     : tiling_of(format, hidden ? width : 0, hidden, false);
+    };
+    tiling shared = shape(args.shared.gate.format, args.shared.gate.rows),
+           routed = shape(args.routed_format, args.routed_hidden);
+    settings common = plan_memory(args.count, gated ? width : widest_hidden(args), gated ? 4 : 5);
+    common.gated = gated;
+    common.quantise = args.quantise;
+    common.limit = args.limit;
+    launch_work(dev, common,
+                experts_work{shared, routed, 1.0f / multiprocessors(dev),
+                             1.0f / MAX(shared.chunks, 1), 1.0f / MAX(routed.chunks, 1),
+                             gated ? args.input : buffers.shared_hidden,
+                             gated ? buffers.shared_hidden : buffers.shared_output,
+                             gated ? args.input : buffers.routed_hidden,
+                             gated ? buffers.routed_hidden : buffers.routed_output, args});
 }
 
 void narrow_experts(device *dev, const experts_args &args) {
@@ -209,15 +227,8 @@ void narrow_experts(device *dev, const experts_args &args) {
     if (dense)
         buffers.shared_output = args.output;
 
-    // A block's run of tiles touches at most two experts more than its even share.
-    unsigned blocks = MAX(multiprocessors(dev), CEIL_DIV(MAX_PAIRS, MAX_JOBS - 4));
-    settings common = {args.count, nullptr, 0, args.limit};
-    launch(dev, kernel<experts_work<false>>,
-           {blocks, BLOCK_THREADS, shared_bytes(args.count, width)}, {args, buffers}, common,
-           narrow_knob);
-    launch(dev, kernel<experts_work<true>>,
-           {blocks, BLOCK_THREADS, shared_bytes(args.count, widest_hidden(args))}, {args, buffers},
-           common, narrow_knob);
+    launch_half(dev, args, buffers, true);
+    launch_half(dev, args, buffers, false);
     if (!dense)
         launch(dev, sum_picks_kernel,
                {dim3(args.count, CEIL_DIV(width, 4 * SUM_THREADS)), SUM_THREADS}, args, buffers);

@@ -1,138 +1,142 @@
-// The warp that copies weights into the stages.
+// The warps that copy weights into the stages, each its half of every tile.
+//
+// They use bulk copies, because per-thread ones hold an L1 line each while in flight, and beside
+// this much shared memory there are too few lines to cover the latency.
 #pragma once
 
 #include "cuda/products/narrow_job.cuh"
 
 namespace narrow {
 
-// Bulk copies, because per-thread ones hold an L1 line each while in flight, and beside this much
-// shared memory there are too few lines to cover the latency.
 class fetcher {
   public:
-    __device__ fetcher(pipeline &line, uint32_t stages, int knob)
-        : line(line), stages(stages), knob(knob) {}
+    static constexpr int ARRIVALS = FETCHERS * (WARP + 1);
 
-    __device__ job &job_at(int index) {
-        return line.jobs[index];
-    }
+    __device__ fetcher(pipeline &line, const settings &common, uint8_t *stages, int half)
+        : line(line), common(common), stages(stages), half(half) {}
 
-    // The warp has filled in this job.
-    __device__ __forceinline__ void fetch(int index) {
-        __syncwarp();
-        const job &work = line.jobs[index];
-        int lane = threadIdx.x % WARP, half = lane / HALF_ROWS % 2, chunks = work.chunks,
-            last = work.rows - 1;
-        int step = work.gated ? HALF_ROWS : TILE_ROWS, end_tile = work.end_tile;
-        matrix_format format = work.format;
-        const uint8_t *data = work.data[half], *scales = work.scales[half];
-        for (int tile = work.first_tile; tile < end_tile; tile++) {
-            // Rows past the matrix's end repeat its last.
-            unsigned row = min(tile * step + lane % step, last);
-            const uint8_t *weights = data + (size_t)row * (unsigned)(chunks * CHUNK_BYTES);
-            uintptr_t row_scales =
-                reinterpret_cast<uintptr_t>(scales) +
-                (format == MATRIX_FP8 ? row / FP8_TILE : row * CHUNK_SCALES) * chunks;
-            uint8_t high_offset = __shfl_sync(ALL_LANES, (unsigned)row_scales % 4, HALF_ROWS);
-            for (int chunk = 0; chunk < chunks; chunk += WARPS) {
-                int count = min(WARPS, chunks - chunk);
-                if (!waited && cursor.parity)
-                    scout(work, tile);
-                uint32_t stage = claim();
-                mbarrier &full = line.stage_full[cursor.slot];
-                if (lane == 0) {
-                    line.stages[cursor.slot] = {
-                        index, tile, chunk, {(uint8_t)(row_scales % 4), high_offset}};
-                    full.arrive_expecting(TILE_ROWS * count * CHUNK_BYTES);
-                }
-                copy_scales(format, stage + STAGE_SCALES, row_scales, chunk, count);
-                full.arrive_after_copies();
-                if (lane < TILE_ROWS)
-                    copy_bulk(stage + lane * ROW_STRIDE, weights + chunk * CHUNK_BYTES,
-                              count * CHUNK_BYTES, full, policy);
-                cursor.advance();
-            }
+    __device__ __forceinline__ void run() {
+        due = clock() + half * (common.knob >> 12 & 15) * 128;
+#pragma unroll 1
+        for (int index = 0;; index++) {
+            line.job_ready[index].wait(0);
+            const job &work = line.jobs[index];
+            if (work.first_tile == work.end_tile)
+                break;
+            if (!(common.knob & 32))
+                fetch_job(work);
         }
+        // STAMP(half ? 31 : 3);
+        prefetch(line.upcoming);
+        // A warp's end would not wait for its copies.
+        commit_copies();
+        wait_for_copies<0>();
     }
-
-    __device__ __forceinline__ void await_inputs() {
-        if (!waited)
-            wait_for_inputs();
-        waited = true;
-    }
-
-    // The next kernels start now, so that their loads follow this one's without a pause.
-    __device__ __forceinline__ void finish() {
-        await_inputs();
-        start_next();
-        claim();
-        if (threadIdx.x % WARP == 0) {
-            line.stages[cursor.slot].job = -1;
-            line.stage_full[cursor.slot].arrive();
-        }
-        line.stage_full[cursor.slot].arrive();
-    }
-
-    static constexpr int ARRIVALS = WARP + 1;
 
   private:
-    // The first round of stages is filled before the kernel's wait.
-    __device__ __forceinline__ uint32_t claim() {
-        if (cursor.parity)
-            await_inputs();
+    __device__ __forceinline__ void fetch_job(const job &work) {
+        int lane = threadIdx.x % WARP, chunks = work.chunks, rows = work.rows, folds = work.folds;
+        int step = common.gated ? HALF_ROWS : TILE_ROWS,
+            first = common.gated ? 0 : half * HALF_ROWS;
+        unsigned row_bytes = chunks * CHUNK_BYTES;
+        matrix_format format = work.format;
+        const uint8_t *data = work.data[half], *scales = work.scales[half];
+#pragma unroll 1
+        for (int row = work.first_tile * step + first, end = work.end_tile * step, chunk = 0;
+             row < end;) {
+            // Rows past the matrix's end repeat its last.
+            int count = min(WARPS, chunks - chunk), top = min(row, rows - 1),
+                own_row = min(row + lane / 4, rows - 1);
+            const uint8_t *from = data + (size_t)top * row_bytes + chunk * CHUNK_BYTES;
+            uint8_t *stage = claim();
+            mbarrier &full = line.stage_full[cursor.slot];
+            uint8_t *to = stage + STAGE_SCALES + half * HALF_ROWS * SCALE_STRIDE;
+            if (format == MATRIX_MXFP4)
+                copy_group_scales(to, scales + ((size_t)own_row * chunks + chunk) * CHUNK_SCALES,
+                                  count);
+            else if (format == MATRIX_FP8)
+                copy_tile_scales(to, scales + (top << folds) / FP8_TILE * (chunks >> folds) + chunk,
+                                 count >> folds);
+            full.arrive_after_copies();
+            if (is_elected()) {
+                uint32_t to = shared_address(stage) + half * HALF_ROWS * ROW_STRIDE;
+                full.arrive_expecting(HALF_ROWS * count * CHUNK_BYTES);
+#pragma unroll
+                for (int i = 0; i < HALF_ROWS; i++)
+                    copy_bulk(to + i * ROW_STRIDE, from + min(i, rows - 1 - top) * row_bytes,
+                              count * CHUNK_BYTES, full, policy);
+            }
+            cursor.advance(common.stages);
+            chunk += WARPS;
+            row += chunk >= chunks ? step : 0;
+            chunk = chunk >= chunks ? 0 : chunk;
+        }
+    }
+
+    // More bytes in flight than the latency needs only make a queue, in which every other load on
+    // the GPU then waits.
+    __device__ __forceinline__ void await_room() {
+        if (in_flight == min(common.knob >> 16 & 15, common.stages)) {
+            line.stage_full[oldest.slot].wait(oldest.parity);
+            oldest.advance(common.stages);
+        } else {
+            in_flight++;
+        }
+    }
+
+    // Until the kernel's wait ends, small kernels are running, and the pace is below memory's.
+    __device__ __forceinline__ uint8_t *claim() {
+        await_room();
+        while ((int)(due - (unsigned)clock()) > 0 && !line.inputs_ready.has_passed(0))
+            __nanosleep(20);
+        due += (common.knob >> 12 & 15) * 256;
         line.stage_free[cursor.slot].wait(cursor.parity ^ 1);
         return stages + cursor.slot * STAGE_BYTES;
     }
 
-    // Each lane has the scales of row lane % TILE_ROWS.
-    __device__ __forceinline__ void copy_scales(matrix_format format, uint32_t to,
-                                                uintptr_t row_scales, int chunk, int count) {
-        int lane = threadIdx.x % WARP;
-        if (format == MATRIX_MXFP4) {
-#pragma unroll
-            for (int i = 0; i < TILE_ROWS / 4; i++) {
-                int row = 4 * i + lane / WARPS, own = lane % WARPS;
-                uintptr_t from =
-                    __shfl_sync(ALL_LANES, row_scales, row) + (chunk + own) * CHUNK_SCALES;
-                if (own < count)
-                    copy_async<CHUNK_SCALES>(to + row * SCALE_STRIDE + own * CHUNK_SCALES,
-                                             reinterpret_cast<const void *>(from));
+    // The next product's blocks start only as these end, and memory is to stay busy meanwhile.
+    __device__ __forceinline__ void prefetch(span upcoming) {
+        constexpr int PIECE_BYTES = HALF_ROWS * WARPS * CHUNK_BYTES;
+        int end = min(upcoming.bytes, (common.knob >> 8 & 15) * PIECE_BYTES);
+#pragma unroll 1
+        for (int at = half * PIECE_BYTES; at < end; at += FETCHERS * PIECE_BYTES) {
+            if (in_flight-- > 0 && !(common.knob & 32)) {
+                line.stage_full[oldest.slot].wait(oldest.parity);
+                oldest.advance(common.stages);
             }
-        } else if (format == MATRIX_FP8) {
-            int word = lane % HALF_ROWS, offset = row_scales % 4;
-            if (lane < TILE_ROWS && 4 * word < offset + count)
-                copy_async<4>(
-                    to + lane / HALF_ROWS * SCALE_STRIDE + 4 * word,
-                    reinterpret_cast<const void *>(row_scales - offset + chunk + 4 * word));
+            if (is_elected())
+                prefetch_bulk(upcoming.start + at, min(PIECE_BYTES, end - at));
         }
     }
 
-    __device__ __forceinline__ void scout(const job &work, int tile) {
-        constexpr int PIECE_BYTES = 2048;
-        int budget = (knob >> 16 & 255) * 8192, period = (knob >> 24 & 255) * 4,
-            step = work.gated ? HALF_ROWS : TILE_ROWS;
-        unsigned due = clock();
-        size_t row_bytes = work.chunks * CHUNK_BYTES,
-               end = min(work.end_tile * step, work.rows) * row_bytes;
-        if (threadIdx.x % WARP == 0)
-            for (size_t at = tile * step * row_bytes;
-                 at < end && budget > 0 && !line.stage_free[0].has_passed(0); at += PIECE_BYTES)
-                for (int half = 0; half <= work.gated; half++) {
-                    budget -= PIECE_BYTES;
-                    asm volatile(
-                        "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(work.data[half] + at),
-                        "r"((unsigned)min(end - at, (size_t)PIECE_BYTES)));
-                    for (due += period; (int)(due - (unsigned)clock()) > 0;)
-                        ;
-                }
-        __syncwarp();
+    // Four lanes a row.
+    __device__ __forceinline__ static void copy_group_scales(uint8_t *to, const uint8_t *from,
+                                                             int chunks) {
+        int lane = threadIdx.x % WARP;
+#pragma unroll
+        for (int i = 0; i < WARPS; i += 4)
+            if (int chunk = i + lane % 4; chunk < chunks)
+                copy_async<CHUNK_SCALES>(shared_address(to) + lane / 4 * SCALE_STRIDE +
+                                             chunk * CHUNK_SCALES,
+                                         from + chunk * CHUNK_SCALES);
+    }
+
+    __device__ __forceinline__ static void copy_tile_scales(uint8_t *to, const uint8_t *from,
+                                                            int chunks) {
+        int lane = threadIdx.x % WARP, skew = reinterpret_cast<uintptr_t>(from) % 4;
+        if (4 * lane < skew + chunks)
+            copy_async<4>(shared_address(to) + 4 * lane, from - skew + 4 * lane);
+        to[SKEW_BYTE] = skew;
     }
 
     pipeline &line;
-    const uint32_t stages;
-    const int knob;
+    const settings &common;
+    uint8_t *const stages;
+    const int half;
     const uint64_t policy = evict_first_policy();
-    ring_cursor<STAGES> cursor;
-    bool waited = false;
+    stage_cursor cursor, oldest;
+    int in_flight = 0;
+    unsigned due; // on the SM's clock
 };
 
 } // namespace narrow

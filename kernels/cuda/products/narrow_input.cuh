@@ -1,4 +1,10 @@
 // A narrow product's input, on its way to shared memory.
+//
+// It is BF16 for BF16 weights. For weights with scales it is FP16 with a power of two for each A8
+// group, which holds A8 exactly, and BF16 down to 2^-25 of its group's peak.
+//
+// A unit is eight consecutive inputs. For MXFP4 it is staged as the pairs (0, 4), (1, 5), (2, 6),
+// (3, 7): the order in which E2M1 codes leave a word most cheaply.
 #pragma once
 
 #include "cuda/products/narrow_job.cuh"
@@ -6,91 +12,142 @@
 namespace narrow {
 
 __device__ __forceinline__ void sync_multipliers() {
-    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+    wait_at(1, THREADS);
 }
 
-// Where a staged row keeps its `unit`-th eight inputs; the swap spreads a quad over the banks.
-__device__ __forceinline__ int staged_unit(int unit) {
-    return unit ^ (unit >> 3 & 1);
+__device__ __forceinline__ uint32_t bits_of(__half2_raw pair) {
+    return pair.x | (uint32_t)pair.y << 16;
 }
 
-// Rounds eight inputs to A8, with the 15 neighbouring lanes that hold the rest of their group.
-__device__ __forceinline__ void quantise_group(float (&values)[8]) {
-    float peak = 0;
-#pragma unroll
-    for (float value : values)
-        peak = fmaxf(peak, fabsf(value));
-    float scale = e4m3_group_scale(warp_max<A8_GROUP / 8>(peak));
+__device__ __forceinline__ uint32_t e4m3_to_f16(uint16_t pair) {
+    return bits_of(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+}
+
+// e4m3_group_scale of a unit and the 15 in the neighbouring lanes. Magnitudes order as their bits
+// do, and a peak's fraction passes E4M3_MAX's exactly when the addition carries.
+__device__ __forceinline__ float group_scale(uint4 unit) {
+    constexpr uint32_t MAGNITUDES = 0x7fff7fff, LEAST_PEAK = 0x38d1; // 1e-4
+    uint32_t peaks =
+        __vmaxu2(__vimax3_u16x2(unit.x & MAGNITUDES, unit.y & MAGNITUDES, unit.z & MAGNITUDES),
+                 unit.w & MAGNITUDES);
+    uint32_t peak = max(max(peaks >> 16, peaks & 0xffff), LEAST_PEAK);
+    bool upper = threadIdx.x % WARP >= WARP / 2;
+    uint32_t low = __reduce_max_sync(ALL_LANES, upper ? 0 : peak),
+             high = __reduce_max_sync(ALL_LANES, upper ? peak : 0);
+    return __uint_as_float(((((upper ? high : low) + 0x1f) & 0x7f80) - (8 << 7)) << 16);
+}
+
+__device__ __forceinline__ uint4 scaled_unit(uint4 unit, float scale, bool quantise, bool paired) {
     float inverse = __uint_as_float(0x7f000000u - __float_as_uint(scale));
+    const uint32_t words[] = {unit.x, unit.y, unit.z, unit.w};
+    uint32_t pairs[4];
 #pragma unroll
-    for (int i = 0; i < 8; i += 2) {
-        float2 rounded = unpack_e4m3(pack_e4m3(values[i] * inverse, values[i + 1] * inverse));
-        values[i] = rounded.x * scale;
-        values[i + 1] = rounded.y * scale;
+    for (int i = 0; i < 4; i++) {
+        float2 x = unpack_bf16(
+            paired ? __byte_perm(words[i / 2], words[2 + i / 2], i % 2 ? 0x7632 : 0x5410)
+                   : words[i]);
+        x = {x.x * inverse, x.y * inverse};
+        pairs[i] = quantise ? e4m3_to_f16(pack_e4m3(x.x, x.y)) : bits_of(__float22half2_rn(x));
     }
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
-// Norms and quantises a job's input into shared memory, as BF16, which holds A8 exactly.
-__device__ __forceinline__ void stage_input(const job &work, const settings &common,
-                                            uint8_t *staged) {
-    constexpr int BATCH = 4; // loads in flight a thread
-    __shared__ float inverse_rms[NARROW_ROWS];
-    int units = work.cols / 8, total = common.count * units;
-    auto row_of = [&](int n) {
-        return reinterpret_cast<const uint4 *>(
-            work.input + (size_t)(work.input_by_slot ? work.slots[n] : n) * work.input_width);
-    };
+// Everything here is on the path from one kernel to the next, so the constructor does what it can
+// before the kernel's wait.
+template <bool MayNorm>
+class input_stager {
+  public:
+    __device__ __forceinline__ input_stager(const job &work, const settings &common,
+                                            uint8_t *memory)
+        : work(work), common(common), memory(memory), units(work.cols / 8),
+          padded(ROUND_UP(units, WARP)), format(work.format), first(place_of(threadIdx.x)) {
+        if (MayNorm && common.norm_gain && first.from)
+            asm volatile("prefetch.global.L1 [%0];" ::"l"(common.norm_gain + 8 * first.unit));
+    }
 
-    if (common.norm_gain) {
-        int n = threadIdx.x / WARP;
-        if (n < common.count) {
-            float squares = 0;
-#pragma unroll 4
-            for (int unit = threadIdx.x % WARP; unit < units; unit += WARP) {
-                uint4 x = row_of(n)[unit];
-                float4 low = unpack_bf16(uint2{x.x, x.y}), high = unpack_bf16(uint2{x.z, x.w});
-                squares += dot(low, low) + dot(high, high);
+    __device__ __forceinline__ void run() const {
+        place now = first;
+        uint4 unit = now.from ? *now.from : uint4{};
+#pragma unroll 1
+        for (int index = threadIdx.x; index < common.count * padded;) {
+            float inverse_rms = MayNorm && common.norm_gain ? measure(now.n) : 0;
+            place next = place_of(index += THREADS);
+            uint4 next_unit = next.from ? *next.from : uint4{};
+            if (MayNorm && common.norm_gain && now.from)
+                unit = normed(unit, inverse_rms, now.unit);
+            float scale = group_scale(unit);
+            if (format != MATRIX_BF16)
+                unit = scaled_unit(unit, scale, common.quantise, format == MATRIX_MXFP4);
+            if (now.from) {
+                reinterpret_cast<uint4 *>(memory + common.input +
+                                          now.n * staged_row_bytes(8 * units))[now.unit] = unit;
+                if (now.unit % (A8_GROUP / 8) == 0)
+                    reinterpret_cast<float *>(
+                        memory +
+                        common.input_scales)[now.unit / (A8_GROUP / 8) * NARROW_ROWS + now.n] =
+                        scale;
             }
-            squares = warp_sum(squares);
-            if (threadIdx.x % WARP == 0)
-                inverse_rms[n] = rsqrtf(squares / work.cols + common.norm_epsilon);
+            now = next;
+            unit = next_unit;
         }
         sync_multipliers();
     }
 
-    for (int base = threadIdx.x / WARP * WARP; base < total; base += BATCH * THREADS) {
-        uint4 loaded[BATCH];
-        int rows[BATCH];
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            int index = base + i * THREADS + threadIdx.x % WARP;
-            int n = common.count == 1 ? 0 : min(index / units, common.count - 1);
-            rows[i] = index < total && (!work.input_by_slot || work.slots[n] >= 0) ? n : -1;
-            loaded[i] = rows[i] >= 0 ? row_of(n)[index - n * units] : uint4{};
-        }
-#pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            if (!__any_sync(ALL_LANES, rows[i] >= 0))
-                continue;
-            int n = rows[i], unit = base + i * THREADS + threadIdx.x % WARP - n * units;
-            float4 low = unpack_bf16(uint2{loaded[i].x, loaded[i].y}),
-                   high = unpack_bf16(uint2{loaded[i].z, loaded[i].w});
-            if (common.norm_gain && n >= 0) {
-                const float4 *gain = reinterpret_cast<const float4 *>(common.norm_gain) + 2 * unit;
-                low = round_to(ELEMENT_BF16, gain[0] * (inverse_rms[n] * low));
-                high = round_to(ELEMENT_BF16, gain[1] * (inverse_rms[n] * high));
-            }
-            float v[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-            if (work.quantise)
-                quantise_group(v);
-            if (n >= 0)
-                reinterpret_cast<uint4 *>(staged +
-                                          n * staged_row_bytes(work.cols))[staged_unit(unit)] = {
-                    pack_bf16(v[0], v[4]), pack_bf16(v[1], v[5]), pack_bf16(v[2], v[6]),
-                    pack_bf16(v[3], v[7])};
-        }
+  private:
+    struct place {
+        int n, unit;
+        const uint4 *from; // NULL for none
+    };
+
+    __device__ __forceinline__ const uint4 *row(int index) const {
+        return reinterpret_cast<const uint4 *>(work.input + index * work.input_width);
     }
-    sync_multipliers();
-}
+
+    // A warp's units are all of one row.
+    __device__ __forceinline__ place place_of(int index) const {
+        int n = 0;
+#pragma unroll
+        for (int i = 1; i < NARROW_ROWS; i++)
+            n += index >= i * padded;
+        int unit = index - n * padded, slot = work.input_by_slot ? work.slots[n] : n;
+        return {n, unit,
+                n < common.count && unit < units && slot >= 0 ? row(slot) + unit : nullptr};
+    }
+
+    // Each warp reads the whole row, which is quicker than a barrier for the rows that are normed.
+    __device__ __forceinline__ float measure(int n) const {
+        float squares = 0;
+        const uint4 *values = row(n);
+#pragma unroll 1
+        for (int base = threadIdx.x % WARP; base < units; base += 4 * WARP) {
+            uint4 x[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                x[i] = base + i * WARP < units ? values[base + i * WARP] : uint4{};
+#pragma unroll
+            for (uint4 unit : x) {
+                float4 low = unpack_bf16(uint2{unit.x, unit.y}),
+                       high = unpack_bf16(uint2{unit.z, unit.w});
+                squares += dot(low, low) + dot(high, high);
+            }
+        }
+        return rsqrtf(__fdividef(warp_sum(squares), 8 * units) + common.norm_epsilon);
+    }
+
+    __device__ __forceinline__ uint4 normed(uint4 unit, float inverse_rms, int index) const {
+        const float4 *gain = reinterpret_cast<const float4 *>(common.norm_gain) + 2 * index;
+        float4 low = gain[0] * (inverse_rms * unpack_bf16(uint2{unit.x, unit.y})),
+               high = gain[1] * (inverse_rms * unpack_bf16(uint2{unit.z, unit.w}));
+        return {pack_bf16(low.x, low.y), pack_bf16(low.z, low.w), pack_bf16(high.x, high.y),
+                pack_bf16(high.z, high.w)};
+    }
+
+    const job &work;
+    const settings &common;
+    uint8_t *const memory;
+    const int units, padded;
+    const matrix_format format;
+    const place first;
+};
 
 } // namespace narrow

@@ -4,114 +4,134 @@
 #include "cuda/barrier.cuh"
 #include "cuda/products/products.cuh"
 
+extern "C" int narrow_knob, narrow_knob2;
 namespace narrow {
 
-constexpr int WARPS = 8, THREADS = WARPS * WARP; // that multiply
-constexpr int BLOCK_THREADS = THREADS + 2 * WARP;
-#ifndef NARROW_STAGES
-#define NARROW_STAGES 5
+#ifndef REGS
+#define REGS 48
 #endif
-constexpr int STAGES = NARROW_STAGES;
+constexpr int WARPS = 16, THREADS = WARPS * WARP; // that multiply
+constexpr int FETCHERS = 2;                       // one for each half of a tile
+constexpr int BLOCK_THREADS = THREADS + (FETCHERS + 1) * WARP;
+constexpr int MIN_STAGES = 3, MAX_STAGES = 6;
 constexpr int TILE_ROWS = 16, HALF_ROWS = 8;
 constexpr int CHUNK_BYTES = 128; // of each row of a stage, for one warp
 constexpr int CHUNK_SCALES = 8;  // at most
 // Both are padded, so that neighbouring rows fall on different banks.
-constexpr int ROW_STRIDE = WARPS * CHUNK_BYTES + 64, SCALE_STRIDE = (WARPS + 1) * CHUNK_SCALES;
+constexpr int ROW_STRIDE = WARPS * CHUNK_BYTES + 16, SCALE_STRIDE = (WARPS + 1) * CHUNK_SCALES;
 constexpr int STAGE_SCALES = TILE_ROWS * ROW_STRIDE; // their offset
+// FP8 scales come in aligned words. Beside them, this byte says how far in they start.
+constexpr int SKEW_BYTE = 32;
 constexpr int STAGE_BYTES = STAGE_SCALES + TILE_ROWS * SCALE_STRIDE;
-constexpr int SUM_SLOTS = 2;
-constexpr int MAX_JOBS = 16;
-constexpr size_t MAX_SHARED_BYTES = 222 * 1024; // the rest holds the pipeline's own
+constexpr int HELD_PIECES = 8;          // a piece is a tile's sums for one input row
+constexpr int SHARE_STRIDE = WARPS + 4; // floats, padded likewise
+constexpr int MAX_FOLDED = 8;           // so that a tile has one row of FP8 scales
+constexpr int MAX_JOBS = LINEAR_MAX_PRODUCTS + 1;
 
 // This block's tiles of one matrix, or of a gated pair: a tile is then 8 rows of the gate and the
 // same 8 of `up`, and its result is their SwiGLU.
+//
+// Short rows would leave most warps idle, so 2^folds of them count as one row.
 struct job {
+    int first_tile, end_tile; // an empty job ends the work
+    matrix_format format;
+    int rows, chunks, folds; // once folded
+    int cols, input_width;
     const uint8_t *data[2], *scales[2]; // of a tile's two halves
     const uint16_t *input;
     tensor output;
-    int input_width;
-    matrix_format format;
-    int rows, cols, chunks;
-    int first_tile, end_tile;
-    bool gated, quantise;
-    bool input_by_slot;         // else input row n serves column n
     int16_t slots[NARROW_ROWS]; // each column's row of the output; -1 leaves the column out
     float weights[NARROW_ROWS]; // factors on a gated result
+    bool input_by_slot;         // else input row n serves column n
 };
 
 // What is the same for all of a launch's jobs.
 struct settings {
     int count; // rows
+    bool gated, quantise;
+    float limit;
     const float *norm_gain;
     float norm_epsilon;
-    float limit;
+    // Dynamic shared memory holds the stages, then the rest at these offsets.
+    int stages, held_tiles;
+    int shares;       // float [HELD_PIECES][TILE_ROWS][SHARE_STRIDE]: the warps' shares of sums
+    int input_scales; // float [cols / A8_GROUP][NARROW_ROWS]
+    int input;        // [count] rows of staged_row_bytes
+    unsigned bytes;
+    int knob;
+};
+
+// What a block asks L2 for once it has fetched its own weights.
+struct span {
+    const uint8_t *start;
+    int bytes;
+};
+
+struct pipeline {
+    span upcoming;
+    job jobs[MAX_JOBS];
+    mbarrier inputs_ready, job_ready[MAX_JOBS], stage_full[MAX_STAGES], stage_free[MAX_STAGES];
+};
+
+struct stage_cursor {
+    int slot = 0, parity = 0;
+
+    __device__ __forceinline__ void advance(int stages) {
+        if (++slot == stages) {
+            slot = 0;
+            parity ^= 1;
+        }
+    }
 };
 
 __host__ __device__ inline int chunks_of(matrix_format format, int cols) {
     return (int)(format_bytes(format, cols) / CHUNK_BYTES);
 }
 
+// How the warps see a matrix.
+struct tiling {
+    int tiles, rows, chunks, folds;
+};
+
+inline tiling tiling_of(matrix_format format, int rows, int cols, bool gated) {
+    tiling shape = {0, rows, chunks_of(format, cols), 0};
+    if (!gated && shape.chunks && WARPS % shape.chunks == 0) {
+        int factor = MIN(WARPS / shape.chunks, MAX_FOLDED);
+        if (rows % factor == 0)
+            shape = {0, rows / factor, shape.chunks * factor, __builtin_ctz(factor)};
+    }
+    shape.tiles = CEIL_DIV(shape.rows, gated ? HALF_ROWS : TILE_ROWS);
+    return shape;
+}
+
 // Padded so that neighbouring rows fall on different banks.
 __host__ __device__ inline int staged_row_bytes(int cols) {
-    return 2 * cols + 32;
+    return 2 * cols + 16;
 }
 
-// What a stage holds: up to WARPS chunks of one tile.
-struct alignas(16) stage_label {
-    int job; // -1 ends the work
-    int tile, first_chunk;
-    uint8_t scale_offsets[2]; // FP8 scales come in aligned words; each half's first is this far in
-};
-
-struct pipeline {
-    job jobs[MAX_JOBS];
-    stage_label stages[STAGES], sums[SUM_SLOTS];
-    mbarrier stage_full[STAGES], stage_free[STAGES], sums_full[SUM_SLOTS], sums_free[SUM_SLOTS];
-};
-
-// One slot of the warps' shares of a tile: [WARPS][count][TILE_ROWS].
-__host__ __device__ inline int slot_floats(int count) {
-    return WARPS * count * TILE_ROWS;
+// Lays out the shared memory for inputs of up to `cols`. Fewer than MIN_STAGES means that they do
+// not fit. A block always takes over half of an SM's: given room for two, the GPU puts two on one
+// SM while others stand empty, and those two take twice as long.
+inline settings plan_memory(int count, int cols, int site = 0) {
+    constexpr int MOST_BYTES = 222 * 1024, LEAST_BYTES = 112 * 1024;
+    settings plan = {};
+    plan.knob = narrow_knob;
+    plan.count = count;
+    plan.held_tiles = HELD_PIECES / MAX(count, 1);
+    int shares = HELD_PIECES * TILE_ROWS * SHARE_STRIDE * sizeof(float),
+        scales = CEIL_DIV(cols, A8_GROUP) * NARROW_ROWS * sizeof(float),
+        rest = shares + scales + count * staged_row_bytes(cols);
+    int wanted = narrow_knob2 >> 4 * (5 - site) & 15;
+    plan.stages = MIN((MOST_BYTES - rest) / STAGE_BYTES, wanted ? wanted : 4);
+    plan.shares = plan.stages * STAGE_BYTES;
+    plan.input_scales = plan.shares + shares;
+    plan.input = plan.input_scales + scales;
+    plan.bytes = MAX(plan.shares + rest, LEAST_BYTES);
+    return plan;
 }
 
-// The stages, the slots of sums, and the input.
-inline size_t shared_bytes(int count, int cols) {
-    return STAGES * STAGE_BYTES + sizeof(float) * SUM_SLOTS * slot_floats(count) +
-           (size_t)count * staged_row_bytes(cols);
-}
-
-// All but the input, the output and the share of tiles. Pass one matrix twice unless gated.
-__device__ __forceinline__ void describe(job &target, const matrix &low, const matrix &high,
-                                         bool gated, bool quantise) {
-    target.data[0] = static_cast<const uint8_t *>(low.data);
-    target.data[1] = static_cast<const uint8_t *>(high.data);
-    target.scales[0] = low.scales;
-    target.scales[1] = high.scales;
-    target.format = low.format;
-    target.rows = low.rows;
-    target.cols = low.cols;
-    target.chunks = chunks_of(low.format, low.cols);
-    target.gated = gated;
-    target.quantise = quantise && format_has_scales(low.format);
-}
-
-__device__ __forceinline__ void use_every_row(job &target, int count) {
-    target.input_by_slot = false;
-#pragma unroll
-    for (int n = 0; n < NARROW_ROWS; n++) {
-        target.slots[n] = n < count ? n : -1;
-        target.weights[n] = 1;
-    }
-}
-
-// Blocks take equal runs of `total` chunks. These are this block's tiles of a matrix that comes
-// after `before` of them.
-__device__ __forceinline__ int2 share_of_tiles(int tiles, int chunks, int before, unsigned total) {
-    auto bound = [&](unsigned block) {
-        int start = (int)(block * total / gridDim.x) - before + chunks / 2;
-        return min(max(start, 0) / chunks, tiles);
-    };
-    return {bound(blockIdx.x), bound(blockIdx.x + 1)};
+inline bool input_fits(int count, int cols) {
+    return count <= NARROW_ROWS && plan_memory(count, cols).stages >= MIN_STAGES;
 }
 
 } // namespace narrow

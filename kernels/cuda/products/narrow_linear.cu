@@ -2,76 +2,85 @@
 #include "cuda/products/narrow.cuh"
 
 using namespace narrow;
-int narrow_knob = 0;
+int narrow_knob = 0x2e400, narrow_knob2 = 0x555555;
 
-static __host__ __device__ int job_count(const linear_args &args) {
-    return args.groups > 1 ? args.groups : args.product_count;
-}
-
-// A group is a matrix of its own.
-static __device__ matrix weight_of(const linear_args &args, int index) {
-    if (args.groups <= 1)
-        return args.products[index].weight;
-    matrix weight = args.products[0].weight;
-    weight.rows /= args.groups;
-    weight.data = static_cast<uint8_t *>(weight.data) + index * matrix_data_bytes(&weight);
-    weight.scales += index * matrix_scale_bytes(&weight);
-    return weight;
-}
-
+// The host does what planning it can: a block that starts late has no time to spare.
 struct linear_work {
-    linear_args args;
+    static constexpr bool MAY_GATE = false, MAY_NORM = true;
+    tensor input;
+    matrix upcoming;
+    int parts;
+    // With groups, part i is the first one moved on i times by these.
+    struct {
+        size_t data, scales, output; // bytes
+        int input;
+        float tiles;
+    } group;
+    placing places[LINEAR_MAX_PRODUCTS];
+    struct {
+        product made;
+        tiling shape;
+    } products[LINEAR_MAX_PRODUCTS];
 
-    __device__ void prefetch() const {
-        for (int column = 32 * (threadIdx.x % WARP); args.norm_gain && column < args.input.width;
-             column += 32 * WARP)
-            prefetch_l2(args.norm_gain + column);
+    __device__ void prefetch(const settings &common) const {
+        if (common.norm_gain && 32 * threadIdx.x < input.width)
+            prefetch_l2(common.norm_gain + 32 * threadIdx.x);
     }
 
-    __device__ void fetch(fetcher &source) const {
-        int lane = threadIdx.x % WARP, jobs = job_count(args);
-        matrix weight = weight_of(args, min(lane, jobs - 1));
-        int tiles = lane < jobs ? CEIL_DIV(weight.rows, TILE_ROWS) : 0,
-            chunks = chunks_of(weight.format, weight.cols);
-        int cost = tiles * chunks, through = cost;
-#pragma unroll
-        for (int step = 1; step < MAX_JOBS; step *= 2) {
-            int earlier = __shfl_up_sync(ALL_LANES, through, step);
-            through += lane >= step ? earlier : 0;
-        }
-        int2 share = share_of_tiles(tiles, chunks, through - cost,
-                                    __shfl_sync(ALL_LANES, through, MAX_JOBS - 1));
-        if (share.x < share.y)
-            fill(source.job_at(lane), lane, weight, share);
-        for (unsigned left = __ballot_sync(ALL_LANES, share.x < share.y); left; left &= left - 1)
-            source.fetch(__ffs(left) - 1);
-    }
-
-    __device__ __forceinline__ void fill(job &target, int index, const matrix &weight,
-                                         int2 tiles) const {
-        int group = args.groups > 1 ? index : 0;
-        describe(target, weight, weight, false, args.quantise);
-        use_every_row(target, args.count);
-        target.first_tile = tiles.x;
-        target.end_tile = tiles.y;
-        target.input = static_cast<const uint16_t *>(args.input.data) + group * weight.cols;
-        target.input_width = args.input.width;
-        tensor output = args.products[index - group].output;
-        output.data =
-            static_cast<char *>(output.data) + group * weight.rows * element_bytes(output.type);
-        target.output = output;
+    __device__ span plan(planner &jobs, const settings &common) const {
+        int lane = threadIdx.x % WARP, index = group.input || lane >= parts ? 0 : lane;
+        placing place = places[index];
+        place.before += lane * group.tiles;
+        int2 share = place.share();
+        jobs.add(lane < parts && share.x < share.y, [&](job &target) {
+            auto [weight, output] = products[index].made;
+            weight.data = static_cast<uint8_t *>(weight.data) + lane * group.data;
+            weight.scales += lane * group.scales;
+            output.data = static_cast<uint8_t *>(output.data) + lane * group.output;
+            describe(target, weight, weight, products[index].shape, share, input, output,
+                     common.count);
+            target.input += lane * group.input;
+        });
+        return part_of(upcoming, blockIdx.x, gridDim.x);
     }
 };
 
-bool narrow_takes(const linear_args &args) {
-    return args.count <= NARROW_ROWS && job_count(args) <= MAX_JOBS &&
-           shared_bytes(args.count, args.products[0].weight.cols) <= MAX_SHARED_BYTES;
+// A block's run of tiles touches at most two groups more than its even share.
+bool narrow_takes(const device *dev, const linear_args &args) {
+    return args.groups <= WARP && CEIL_DIV(args.groups, multiprocessors(dev)) + 3 <= MAX_JOBS &&
+           input_fits(args.count, args.products[0].weight.cols);
 }
 
 void narrow_linear(device *dev, const linear_args &args) {
-    launch_shape shape = {multiprocessors(dev), BLOCK_THREADS,
-                          shared_bytes(args.count, args.products[0].weight.cols)};
-    if (args.count)
-        launch(dev, kernel<linear_work>, shape, {args},
-               {args.count, args.norm_gain, args.norm_epsilon, 0}, narrow_knob);
+    if (!args.count)
+        return;
+    int groups = MAX(args.groups, 1), before[LINEAR_MAX_PRODUCTS + 1] = {};
+    linear_work work = {args.input, args.upcoming, groups * args.product_count, {}, {}, {}};
+    for (int i = 0; i < args.product_count; i++) {
+        auto &[made, shape] = work.products[i];
+        made = args.products[i];
+        made.weight.rows /= groups;
+        shape = tiling_of(made.weight.format, made.weight.rows, made.weight.cols, false);
+        before[i + 1] = before[i] + groups * shape.tiles * shape.chunks;
+    }
+    float block_chunks = (float)before[args.product_count] / multiprocessors(dev);
+    for (int i = 0; i < args.product_count; i++) {
+        const tiling &shape = work.products[i].shape;
+        work.places[i] = placing::of(shape.tiles, 1.0f / shape.chunks, before[i], block_chunks);
+    }
+    const auto &[weight, output] = work.products[0].made;
+    if (groups > 1)
+        work.group = {matrix_data_bytes(&weight), matrix_scale_bytes(&weight),
+                      weight.rows * element_bytes(output.type), weight.cols,
+                      (float)work.products[0].shape.tiles};
+
+    settings common = plan_memory(args.count, weight.cols,
+                                  args.norm_gain           ? 1
+                                  : args.product_count > 1 ? 0
+                                  : args.groups            ? 2
+                                                           : 3);
+    common.quantise = args.quantise;
+    common.norm_gain = args.norm_gain;
+    common.norm_epsilon = args.norm_epsilon;
+    launch_work(dev, common, work);
 }

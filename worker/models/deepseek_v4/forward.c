@@ -61,6 +61,7 @@ static sparse_cache project_inputs(const deepseek_v4 *self, const forward_args *
                                          buffers->index_gates);
         add_product(&inputs, layer->index_weights, buffers->index_weights);
     }
+    inputs.upcoming = layer->query_up;
     op_linear(step->dev, &inputs);
     op_store_entries(
         step->dev, &(store_entries_args){step->batch, cache, buffers->latent, layer->latent_gain});
@@ -114,6 +115,7 @@ static void attend(const deepseek_v4 *self, const forward_args *step, int index)
     by_group.quantise = false;
     by_group.groups = self->local_groups;
     add_product(&by_group, layer->output_down, buffers->grouped);
+    by_group.upcoming = layer->output_up;
     op_linear(step->dev, &by_group);
 
     linear_args output = products_of(self, step, buffers->grouped);

@@ -51,6 +51,24 @@ def test_a_group_joins_works_and_leaves(tiny_llama):
         assert "warning" not in cluster.log()
 
 
+def test_teams_on_other_hosts_join_and_leave_together(tiny_llama, hosts):
+    flags = [tiny_llama, *EXACT, "--interface", "eth1"]
+    with serve(*flags, hosts=hosts) as cluster:
+        expected = tokens_of(cluster)
+        flags += ["--join", "--run-dir", cluster.run_dir, "--dp", 2]
+        with launch(*flags, "--", "--hostfile", hosts.hostfile(1), hosts=hosts) as guest:
+            wait_joined(guest)
+            # Each new prompt goes to a team that has cached nothing yet.
+            answers = [tokens_of(cluster, [opening] * 64) for opening in (1, 2, 3)]
+            _, joined = cluster.status()["groups"]
+            assert [rank["host"] for rank in joined["ranks"]] == ["node1", "node2"]
+            assert [team["requests"] for team in joined["teams"]] == [1, 1]
+        assert states(cluster) == ["ready"]
+        assert [tokens_of(cluster, [opening] * 64) for opening in (1, 2, 3)] == answers
+        assert tokens_of(cluster) == expected
+        assert "warning" not in cluster.log()
+
+
 def test_a_cluster_lasts_as_long_as_any_group(tiny_llama):
     with (
         serve(tiny_llama) as cluster,

@@ -149,6 +149,8 @@ def failed_start(
     *arguments: object, env: Mapping[str, str] | None = None, hosts: Hosts | None = None
 ) -> str:
     """The one message with which `shoal serve ARGUMENTS` must refuse to start."""
+    # mpirun would sleep for a second or two over ranks that have already gone.
+    env = {"OMPI_MCA_odls_base_sigkill_timeout": "0", **(env or {})}
     with launch(*arguments, env=env, hosts=hosts) as cluster:
         assert cluster.process.wait(120) > 0
         lines = cluster.log().splitlines()

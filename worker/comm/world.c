@@ -2,6 +2,7 @@
 
 #include "common/log.h"
 #include "common/memory.h"
+#include "common/numbers.h"
 #include "worker/comm/patience.h"
 
 #include <mpi.h>
@@ -13,7 +14,8 @@
 enum {
     // A greeting begins with its host's name. It is long enough for Open MPI to spread it over all
     // the links that it believes in.
-    GREETING_BYTES = 512 << 10,
+    LONGEST_GREETING = 512 << 10,
+    ALL_GREETINGS = 32 << 20, // in a large job they are shorter
     GREETING_TAG = 0,
     MOST_NAMED = 8,
 };
@@ -45,20 +47,20 @@ static shoal_status name_unmet(const world *job, const MPI_Request *requests, do
 
 shoal_status world_meet(world *job, double seconds) {
     int size = job->size;
+    int bytes = MAX(MIN(LONGEST_GREETING, ALL_GREETINGS / size), (int)sizeof *job->hosts);
     job->hosts = NEW(host_name, (size_t)size);
     gethostname(job->hosts[job->rank], sizeof *job->hosts - 1);
     // After a failure MPI may still write to these, so they are left to the process's end.
-    char *greetings = NEW(char, (size_t)size *GREETING_BYTES);
-    char *own = greetings + (size_t)job->rank * GREETING_BYTES;
+    char *greetings = NEW(char, (size_t)size *bytes);
+    char *own = greetings + (size_t)job->rank * bytes;
     memcpy(own, job->hosts[job->rank], sizeof *job->hosts);
     MPI_Request *requests = NEW(MPI_Request, 2 * (size_t)size);
     requests[job->rank] = requests[size + job->rank] = MPI_REQUEST_NULL;
     for (int step = 1; step < size; step++) {
         int peer = (job->rank + step) % size;
-        MPI_Irecv(greetings + (size_t)peer * GREETING_BYTES, GREETING_BYTES, MPI_BYTE, peer,
-                  GREETING_TAG, MPI_COMM_WORLD, &requests[peer]);
-        MPI_Isend(own, GREETING_BYTES, MPI_BYTE, peer, GREETING_TAG, MPI_COMM_WORLD,
-                  &requests[size + peer]);
+        MPI_Irecv(greetings + (size_t)peer * bytes, bytes, MPI_BYTE, peer, GREETING_TAG,
+                  MPI_COMM_WORLD, &requests[peer]);
+        MPI_Isend(own, bytes, MPI_BYTE, peer, GREETING_TAG, MPI_COMM_WORLD, &requests[size + peer]);
     }
     int *finished = NEW(int, 2 * (size_t)size), count = 0;
     for (patience wait = patience_for(seconds, BRIEF_SPIN); count != MPI_UNDEFINED;) {
@@ -67,7 +69,7 @@ shoal_status world_meet(world *job, double seconds) {
             return name_unmet(job, requests, seconds);
     }
     for (int peer = 0; peer < size; peer++) {
-        memcpy(job->hosts[peer], greetings + (size_t)peer * GREETING_BYTES, sizeof *job->hosts - 1);
+        memcpy(job->hosts[peer], greetings + (size_t)peer * bytes, sizeof *job->hosts - 1);
         bool is_neighbour = strcmp(job->hosts[peer], own) == 0;
         job->local_rank += is_neighbour && peer < job->rank;
         job->local_size += is_neighbour;

@@ -5,6 +5,11 @@ typedef struct paged_shape {
     element_type type;
     int heads, kv_heads, head_dim, page_tokens;
     bool gains;
+    enum {
+        ALONE,
+        BETWEEN_PRODUCTS,
+        PRODUCTS_ONLY
+    } setting;
 } paged_shape;
 
 static tensor cache_rows(const kv_cache *cache, void *pages) {
@@ -32,6 +37,12 @@ static void *random_pages(trial *t, const paged_shape *shape, const ragged_batch
     return pages.data;
 }
 
+static product random_product(trial *t, int cols, tensor output) {
+    product made = {random_matrix(t, MATRIX_BF16, output.width, cols), output};
+    trial_cost(t, (double)matrix_data_bytes(&made.weight), 0);
+    return made;
+}
+
 // The two run back to back, as in a layer, so attention must wait for the newest keys.
 static void build_paged(trial *t, const void *given) {
     const paged_shape *shape = given;
@@ -48,11 +59,27 @@ static void build_paged(trial *t, const void *given) {
     store.query_gain = shape->gains ? random_floats(t, dim, 2, 0.2f) : NULL;
     store.key_gain = shape->gains ? random_floats(t, dim, 1, 0.2f) : NULL;
     store.frequencies = rotary_frequencies(t, dim / 2);
-    STEP(t, store_kv, &store);
     tensor output = blank_tensor(t, shape->type, count, shape->heads * dim);
-    STEP(t, paged_attention,
-         &(paged_attention_args){rows.on_device, store.queries, 1 / sqrtf((float)dim), cache,
-                                 output});
+    const int width = 2048;
+    if (shape->setting != ALONE)
+        STEP(t, linear,
+             &(linear_args){count, random_tensor(t, shape->type, count, width, 1),
+                            .product_count = 3,
+                            .products = {random_product(t, width, store.queries),
+                                         random_product(t, width, store.keys),
+                                         random_product(t, width, store.values)}});
+    if (shape->setting != PRODUCTS_ONLY) {
+        STEP(t, store_kv, &store);
+        STEP(t, paged_attention,
+             &(paged_attention_args){rows.on_device, store.queries, 1 / sqrtf((float)dim), cache,
+                                     output});
+    }
+    if (shape->setting != ALONE)
+        STEP(t, linear,
+             &(linear_args){count, shape->setting == PRODUCTS_ONLY ? store.queries : output,
+                            .product_count = 1,
+                            .products = {random_product(
+                                t, output.width, blank_tensor(t, shape->type, count, width))}});
 
     // In BF16, a few stored values round the other way, and probabilities are rounded too.
     bool exact = shape->type == ELEMENT_F32;
@@ -71,9 +98,10 @@ static void build_paged(trial *t, const void *given) {
 }
 
 static void add_paged(int uses, paged_shape shape) {
-    ADD_CASE(build_paged, uses, &shape, "paged_attention/%s/%d:%dx%d/%s",
+    static const char *const settings[] = {"", "/layer", "/layer/products-only"};
+    ADD_CASE(build_paged, uses, &shape, "paged_attention/%s/%d:%dx%d/%s%s",
              shape.type == ELEMENT_F32 ? "f32" : "bf16", shape.heads, shape.kv_heads,
-             shape.head_dim, shape.plan->name);
+             shape.head_dim, shape.plan->name, settings[shape.setting]);
 }
 
 KERNEL_CASES(paged_attention) {
@@ -85,14 +113,15 @@ KERNEL_CASES(paged_attention) {
         {"ragged", {{0, 150}, {301, 77}, {500, 1}, {0, 9}, {63, 2}}, .padding = 2},
     };
     for (const batch_plan *plan = checked; plan < checked + COUNT_OF(checked); plan++) {
-        add_paged(CHECKED, (paged_shape){plan, ELEMENT_BF16, 32, 4, 128, 16, true});
-        add_paged(CHECKED, (paged_shape){plan, ELEMENT_BF16, 9, 3, 64, 64, false});
-        add_paged(CHECKED, (paged_shape){plan, ELEMENT_F32, 6, 2, 48, 16, true});
+        add_paged(CHECKED, (paged_shape){plan, ELEMENT_BF16, 32, 4, 128, 16, true, ALONE});
+        add_paged(CHECKED, (paged_shape){plan, ELEMENT_BF16, 9, 3, 64, 64, false, ALONE});
+        add_paged(CHECKED, (paged_shape){plan, ELEMENT_F32, 6, 2, 48, 16, true, ALONE});
     }
     for (int i = 2; i <= 4; i += 2) {
-        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 2, 2, 128, 128, false});
-        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 24, 1, 64, 4, false});
-        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 4, 2, 256, 32, true});
+        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 2, 2, 128, 128, false, ALONE});
+        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 24, 1, 64, 4, false, ALONE});
+        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 40, 2, 128, 16, true, ALONE});
+        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 4, 2, 256, 32, true, ALONE});
     }
 
     static const batch_plan timed[] = {
@@ -102,5 +131,8 @@ KERNEL_CASES(paged_attention) {
         {"prefill-4K", .runs = {{0, 4096}}},
     };
     for (const batch_plan *plan = timed; plan < timed + COUNT_OF(timed); plan++)
-        add_paged(TIMED, (paged_shape){plan, ELEMENT_BF16, 32, 4, 128, 64, true});
+        add_paged(TIMED, (paged_shape){plan, ELEMENT_BF16, 32, 4, 128, 16, true, ALONE});
+    for (int i = 0; i < 3; i++)
+        add_paged(TIMED, (paged_shape){&timed[i > 0], ELEMENT_BF16, 32, 4, 128, 16, true,
+                                       i < 2 ? BETWEEN_PRODUCTS : PRODUCTS_ONLY});
 }

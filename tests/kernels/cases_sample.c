@@ -37,7 +37,7 @@ static sample_request make_request(trial *t, const sample_shape *shape, int inde
         return request;
     static const float temperatures[] = {0, 1e-30f, 0.3f, 0.7f, 1, 1, 2, 50};
     static const float shares[] = {1, 1, 0.95f, 0.5f, 0.05f, 1e-9f};
-    static const int limits[] = {0, 0, 0, 1, 2, 50, 3000, 1 << 30};
+    static const int limits[] = {0, 0, 0, 1, 2, 50, 128, 3000, 1 << 30};
     static const int counts[] = {0, 0, 1, 5, SAMPLE_MAX_TOP};
     request.temperature = temperatures[random_below(t, COUNT_OF(temperatures))];
     request.top_p = shares[random_below(t, COUNT_OF(shares))];

@@ -483,7 +483,7 @@ KERNEL_CASES(sparse_attention) {
     const batch_plan *plans[] = {&first, &single, &decode, &drafts, &many, &ragged};
     for (size_t i = 0; i < COUNT_OF(plans); i++) {
         add_sparse(build_attend, CHECKED, SHAPE(plans[i], true, 4, 64, 512));
-        add_sparse(build_attend, CHECKED, SHAPE(plans[i], true, 128, 40));
+        add_sparse(build_attend, CHECKED, SHAPE(plans[i], true, 128, 48));
         add_sparse(build_attend, CHECKED, SHAPE(plans[i], true, 0, 3));
         add_sparse(build_attend, CHECKED, SHAPE(plans[i], false, 4, 2, 16));
     }
@@ -491,8 +491,8 @@ KERNEL_CASES(sparse_attention) {
     add_sparse(build_attend, CHECKED, SHAPE(&longest, true, 128, 64));
     add_sparse(build_attend, CHECKED, SHAPE(&distant, true, 4, 8, 512));
     add_sparse(build_attend, CHECKED, SHAPE(&ragged, true, 4, 64));
-    add_sparse(build_attend, CHECKED, SHAPE(&ragged, true, 4, 8, 16));
-    add_sparse(build_attend, CHECKED, SHAPE(&ragged, true, 4, 72, 100, IMPOSED));
+    add_sparse(build_attend, CHECKED, SHAPE(&ragged, true, 4, 40, 16));
+    add_sparse(build_attend, CHECKED, SHAPE(&ragged, true, 4, 80, 100, IMPOSED));
     add_sparse(build_attend, CHECKED, SHAPE(&drafts, true, 4, 9, 100, IMPOSED));
     add_sparse(build_attend, CHECKED, SHAPE(&drafts, true, 4, 8));
     add_sparse(build_attend, CHECKED, SHAPE(&ragged, false, 128, 3));

@@ -7,12 +7,14 @@
 void plain_paged_attention(device *dev, const paged_attention_args &args);
 void plain_sparse_attention(device *dev, const sparse_attention_args &args);
 
-// On tensor cores, for BF16 activations.
-bool tiled_takes(const paged_attention_args &args);
-void tiled_paged_attention(device *dev, const paged_attention_args &args);
+// On tensor cores, for BF16 and heads of 64 or 128. The narrow form is for decode, and pages of at
+// least NARROW_PAGE_TOKENS; the wide one takes up to WIDE_QUERIES heads to a KV head.
+constexpr int NARROW_PAGE_TOKENS = 16, WIDE_QUERIES = 64;
+void narrow_paged_attention(device *dev, const paged_attention_args &args);
+void wide_paged_attention(device *dev, const paged_attention_args &args);
 
 // On tensor cores, for BF16 activations and a packed cache. The narrow form spreads a few rows
-// over many SMs; the wide one gives an SM a whole row.
+// over many SMs; the wide one gives an SM a whole row, and takes multiples of NARROW_HEADS.
 constexpr int NARROW_HEADS = 16, WIDE_HEADS = 64; // to a block
 void narrow_sparse_attention(device *dev, const sparse_attention_args &args);
 void wide_sparse_attention(device *dev, const sparse_attention_args &args);
@@ -78,13 +80,14 @@ __device__ __forceinline__ float2 turn_by(int position, float frequency) {
     return turn;
 }
 
+// Rounds as the CPU does, for what will be quantised.
 __device__ __forceinline__ float2 rotate(float2 pair, float2 turn) {
     return {__fmul_rn(pair.x, turn.x) - __fmul_rn(pair.y, turn.y),
             __fmul_rn(pair.x, turn.y) + __fmul_rn(pair.y, turn.x)};
 }
 
 __device__ __forceinline__ float2 rotate_back(float2 pair, float2 turn) {
-    return rotate(pair, {turn.x, -turn.y});
+    return {pair.x * turn.x + pair.y * turn.y, pair.y * turn.x - pair.x * turn.y};
 }
 
 __device__ __forceinline__ float inverse_rms(float squares, int count, float epsilon) {

@@ -1,8 +1,16 @@
 #include "attention.cuh"
 
 void cuda_paged_attention(device *dev, const paged_attention_args *args) {
-    if (tiled_takes(*args))
-        tiled_paged_attention(dev, *args);
+    const kv_cache &cache = args->cache;
+    int group = args->queries.width / cache.head_dim / MAX(cache.kv_heads, 1);
+    bool tuned = cache.type == ELEMENT_BF16 && args->queries.type == ELEMENT_BF16 &&
+                 args->output.type == ELEMENT_BF16 &&
+                 (cache.head_dim == 64 || cache.head_dim == 128) && args->batch.count > 0 &&
+                 group > 0;
+    if (tuned && args->batch.max_run <= RING_SLACK && args->batch.page_tokens >= NARROW_PAGE_TOKENS)
+        narrow_paged_attention(dev, *args);
+    else if (tuned && group <= WIDE_QUERIES)
+        wide_paged_attention(dev, *args);
     else
         plain_paged_attention(dev, *args);
 }
@@ -13,7 +21,8 @@ void cuda_sparse_attention(device *dev, const sparse_attention_args *args) {
     if (!args->cache.packed || args->queries.type != ELEMENT_BF16 ||
         args->output.type != ELEMENT_BF16)
         plain_sparse_attention(dev, *args);
-    else if (heads <= 2 * NARROW_HEADS || narrow_blocks < 2 * multiprocessors(dev) - 8)
+    else if (heads <= NARROW_HEADS || heads % NARROW_HEADS ||
+             narrow_blocks < multiprocessors(dev) + 1)
         narrow_sparse_attention(dev, *args);
     else
         wide_sparse_attention(dev, *args);

@@ -23,16 +23,6 @@ __device__ __forceinline__ int page_shift(const sparse_cache &cache) {
     return __ffs(SPARSE_PAGE_TOKENS) - __ffs(cache.ratio);
 }
 
-__device__ __forceinline__ char *entry_in_page(const sparse_cache &cache, size_t page, int index) {
-    int shift = page_shift(cache);
-    return entry_at(cache, cache.attention.pages, (page << shift) + (index & ((1 << shift) - 1)));
-}
-
-__device__ __forceinline__ char *compressed_entry(const batch &rows, const sparse_cache &cache,
-                                                  int slot, int index) {
-    return entry_in_page(cache, load_page(rows, slot, index >> page_shift(cache)), index);
-}
-
 __device__ __forceinline__ char *index_page(const sparse_cache &cache, int page) {
     return static_cast<char *>(cache.index.pages) + (size_t)page * index_page_bytes(cache.packed);
 }
@@ -43,49 +33,67 @@ __device__ __forceinline__ int complete_entries(const sparse_cache &cache, int p
 }
 
 // What a row attends to: WINDOW places from its own position backwards, then the compressed ones.
+// It is written with no branches, as every kernel waits for its answers.
 struct entry_list {
     const sparse_attention_args &args;
-    int row_index;
+    int row_index, size; // of an entry
     batch_row row;
-    int complete, length;
+    int complete, length, shift;
 
-    __device__ entry_list(const sparse_attention_args &args, int row_index)
-        : args(args), row_index(row_index), row(load_row(args.batch, row_index)),
+    __device__ entry_list(const sparse_attention_args &args, int row_index,
+                          int size = sizeof(packed_entry))
+        : args(args), row_index(row_index), size(size), row(load_row(args.batch, row_index)),
           complete(complete_entries(args.cache, row.position)),
-          length(WINDOW + (args.picks ? args.pick_count : complete)) {}
+          length(WINDOW + (args.picks ? args.pick_count : complete)),
+          shift(page_shift(args.cache)) {}
 
     // Null where the place is empty.
     __device__ const char *operator[](int place) const {
         int index = index_at(place);
-        return holds(index) ? compressed_entry(args.batch, args.cache, row.slot, index)
-                            : in_window(place);
+        return holds(index) ? in_page(page_of(index), index) : in_window(place);
     }
 
     // The compressed entry at a place, if the row holds() it.
     __device__ int index_at(int place) const {
-        if (place < WINDOW || place >= length)
-            return -1;
-        return args.picks ? pick(place - WINDOW) : place - WINDOW;
+        int index = place < length ? place - WINDOW : -1;
+        return load_if(args.picks && index >= 0, picks() + index, index);
+    }
+
+    __device__ const int32_t *picks() const {
+        return args.picks + (size_t)row_index * args.pick_count;
     }
 
     __device__ bool holds(int index) const {
         return (unsigned)index < (unsigned)complete;
     }
 
-    __device__ const char *in_window(int place) const {
-        if (place >= WINDOW || place > row.position)
-            return nullptr;
-        return place <= row.back ? entry_at(args.cache, args.cache.fresh, row_index - place)
-                                 : window_entry(args.cache, row.slot, row.position - place);
+    __device__ int page_of(int index) const {
+        const int32_t *pages = args.batch.page_table + (size_t)row.slot * args.batch.page_stride;
+        return load_if(holds(index), pages + (index >> shift), 0);
     }
 
-    __device__ int pick(int number) const {
-        return __ldcg(args.picks + (size_t)row_index * args.pick_count + number);
+    __device__ const char *in_page(unsigned page, int index) const {
+        return static_cast<const char *>(args.cache.attention.pages) +
+               (size_t)page * (unsigned)(size << shift) +
+               (unsigned)(index & (1 << shift) - 1) * size;
+    }
+
+    __device__ const char *own_entry() const {
+        return static_cast<const char *>(args.cache.fresh) + (size_t)row_index * size;
+    }
+
+    __device__ const char *in_window(int place) const {
+        unsigned in_ring =
+            row.slot * WINDOW_SLOTS + (unsigned)(row.position - place) % WINDOW_SLOTS;
+        const char *old = static_cast<const char *>(args.cache.window) + (size_t)in_ring * size;
+        const char *entry = place <= row.back ? own_entry() - place * size : old;
+        return place <= min(WINDOW - 1, row.position) ? entry : nullptr;
     }
 };
 
-// Sixteen adjacent elements of an entry or a query. The tensor cores get them as F16, which one
-// instruction makes from E4M3, and which holds normed vectors exactly but for their least elements.
+// Sixteen elements of an entry or a query, all of one KV8 group. The tensor cores get them as F16,
+// which one instruction makes from E4M3, and which holds normed vectors exactly but for their least
+// elements.
 struct slice {
     uint32_t pairs[8];
 };
@@ -96,10 +104,11 @@ __device__ __forceinline__ slice slice_of_codes(uint4 codes, uint32_t scale) {
     const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
     slice made;
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-        __half2 pair = __nv_cvt_fp8x2_to_halfraw2(words[i / 2] >> i % 2 * 16, __NV_E4M3);
-        made.pairs[i] = same_bits<uint32_t>(__hmul2(pair, factors));
-    }
+    for (int i = 0; i < 4; i++)
+        widen_codes(words[i], made.pairs[2 * i], made.pairs[2 * i + 1]);
+#pragma unroll
+    for (uint32_t &pair : made.pairs)
+        pair = same_bits<uint32_t>(__hmul2(same_bits<__half2>(pair), factors));
     return made;
 }
 
@@ -120,14 +129,14 @@ __device__ __forceinline__ slice slice_of_bf16(uint4 low, uint4 high) {
     return slice_of_bf16(low, high, [](float2 pair, int) { return pair; });
 }
 
-// A query keeps its length, and logit_scale() divides by it. `turns` begins at the first pair's.
-template <bool Rotated>
-__device__ __forceinline__ slice slice_of_query(uint4 low, uint4 high, const float2 *turns,
-                                                float2 &squares) {
-    return slice_of_bf16(low, high, [&](float2 pair, int i) {
-        squares = {fmaf(pair.x, pair.x, squares.x), fmaf(pair.y, pair.y, squares.y)};
-        return Rotated ? rotate(pair, turns[i]) : pair;
-    });
+// A query keeps its length, and logit_scale() divides by it.
+__device__ __forceinline__ float2 add_squares(float2 &squares, float2 pair) {
+    squares = {fmaf(pair.x, pair.x, squares.x), fmaf(pair.y, pair.y, squares.y)};
+    return pair;
+}
+
+__device__ __forceinline__ slice slice_of_query(uint4 low, uint4 high, float2 &squares) {
+    return slice_of_bf16(low, high, [&](float2 pair, int) { return add_squares(squares, pair); });
 }
 
 __device__ __forceinline__ float logit_scale(float squares, float epsilon) {

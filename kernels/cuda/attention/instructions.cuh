@@ -1,17 +1,49 @@
 // The PTX that only attention uses.
 #pragma once
 
-#include "cuda/barrier.cuh"
+#include "cuda/products/boxes.cuh"
 
 __device__ __forceinline__ float fast_exp2(float value) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }
 
-// NaN stays NaN.
-__device__ __forceinline__ float relu(float value) {
-    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));
+__device__ __forceinline__ float fast_log2(float value) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
+}
+
+__device__ __forceinline__ float fast_inverse(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+}
+
+// __ldcg, under a predicate instead of behind a branch.
+__device__ __forceinline__ int load_if(bool wanted, const int32_t *from, int otherwise) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.s32 %0, [%1]; }"
+                 : "+r"(otherwise)
+                 : "l"(from), "r"((int)wanted)
+                 : "memory");
+    return otherwise;
+}
+
+// Two pairs of E4M3 codes, as F16.
+__device__ __forceinline__ void widen_codes(uint32_t word, uint32_t &low, uint32_t &high) {
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, "
+        "h; }"
+        : "=r"(low), "=r"(high)
+        : "r"(word));
+}
+
+// Has the compiler work a value out here, before a wait, instead of where it is used.
+template <typename T>
+__device__ __forceinline__ void settle(T *&pointer) {
+    asm volatile("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+}
+
+__device__ __forceinline__ void settle(int &value) {
+    asm volatile("" : "+r"(value));
 }
 
 template <typename To, typename From>
@@ -41,6 +73,19 @@ __device__ __forceinline__ void copy_bulk_kept(void *to, const void *from, uint3
                  "[%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
                  "l"(from), "r"(bytes), "r"(shared_address(&done))
                  : "memory");
+}
+
+// The reverse of copy_box. The thread's finish_storing() waits until the source may change.
+__device__ __forceinline__ void store_box(const box &to, const void *from) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
+            BOX_OPERANDS(to),
+        "r"(shared_address(from))
+        : "memory");
+}
+
+__device__ __forceinline__ void finish_storing() {
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // copy_async<16>, or sixteen zeros.

@@ -21,19 +21,22 @@ __global__ void __launch_bounds__(THREADS) merge(batch rows, split_results resul
         ((size_t)blockIdx.y * (output.width / results.head_dim) + head) * results.splits + own;
     const uint16_t *outputs =
         results.outputs + first * results.head_dim + column % results.head_dim;
-    asm volatile("" : "+l"(outputs), "+r"(used)); // so that they are worked out before the wait
+    const float *own_weights = results.weights + first;
+    uint4 *merged =
+        static_cast<uint4 *>(output.data) + ((size_t)blockIdx.y * output.width + column) / 8;
+    int stride = Lanes * results.head_dim;
+    settle(outputs), settle(own_weights), settle(merged), settle(used), settle(stride);
     wait_for_inputs();
 
     float weights[EACH], peak = NO_LOGIT;
     uint4 parts[EACH];
 #pragma unroll
     for (int i = 0; i < EACH; i++)
-        weights[i] = own + i * Lanes < used ? results.weights[first + i * Lanes] : -INFINITY;
+        weights[i] = own + i * Lanes < used ? own_weights[i * Lanes] : -INFINITY;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        parts[i] = own + i * Lanes < used
-                       ? *reinterpret_cast<const uint4 *>(outputs + i * Lanes * results.head_dim)
-                       : uint4{};
+        parts[i] = own + i * Lanes < used ? *reinterpret_cast<const uint4 *>(outputs + i * stride)
+                                          : uint4{};
         peak = fmaxf(peak, weights[i]);
     }
     peak = warp_max<Lanes>(peak);
@@ -49,14 +52,13 @@ __global__ void __launch_bounds__(THREADS) merge(batch rows, split_results resul
             sums[2 * j + 1] += share * unpack_f16(pairs[j]).y;
         }
     }
-    float scale = __fdividef(1, warp_sum<Lanes>(total));
+    float scale = fast_inverse(warp_sum<Lanes>(total));
 #pragma unroll
     for (float &sum : sums)
         sum = scale * warp_sum<Lanes>(sum);
     if (own == 0 && used)
-        static_cast<uint4 *>(output.data)[((size_t)blockIdx.y * output.width + column) / 8] = {
-            pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]), pack_bf16(sums[4], sums[5]),
-            pack_bf16(sums[6], sums[7])};
+        *merged = {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]),
+                   pack_bf16(sums[4], sums[5]), pack_bf16(sums[6], sums[7])};
 }
 
 template <int Lanes>

@@ -15,8 +15,8 @@ constexpr int BINS = 4 * THREADS, DIGIT_BITS = 11;
 static_assert(BINS == 1 << DIGIT_BITS && EACH == 8);
 
 struct workspace {
-    alignas(16) int histogram[BINS]; // zero between uses
-    int4 found;                      // a digit, and the counts above and within it
+    alignas(16) int histogram[BINS + 1]; // zero between uses; the last bin is never read
+    int4 found;                          // a digit, and the counts above and within it
     int warp_totals[WARPS], warp_counts[WARPS];
     bool last;
 };
@@ -72,53 +72,69 @@ __device__ int4 find_digit(workspace &space, int wanted) {
     return space.found;
 }
 
-// Calls keep(i, place) for each of the thread's keys that is among the block's best `wanted`. At
-// least that many are not 0, which stands for no key.
-template <typename Keep>
-__device__ void choose(workspace &space, const eight &keys, int wanted, Keep keep) {
+// The thread's keys that are among the block's best, a bit each, and the place of the first.
+struct choice {
+    uint32_t kept;
+    int place;
+
+    __device__ void store(const eight &values, uint32_t *to) const {
+#pragma unroll
+        for (int i = 0; i < EACH; i++)
+            asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(
+                             to + place + __popc(kept & (1u << i) - 1)),
+                         "r"(values[i]), "r"(kept & 1u << i)
+                         : "memory");
+    }
+};
+
+// At least `wanted` of the block's keys are not 0, which stands for no key. A thread's keys meet
+// no branch of their own, as each would cost the warp more than all the arithmetic.
+__device__ choice choose(workspace &space, const eight &keys, int wanted) {
     // The worst pick is in low .. low + span, and `wanted` of those keys are picked.
     uint32_t low = 0, span = ~0u;
+    bool busy = __any_sync(ALL_LANES, keys[0]);
 #pragma unroll 1
-    for (int shift = 32; shift > 0;) {
-        shift = max(shift - DIGIT_BITS, 0);
-        if (keys[0])
+    for (int shift = 32 - DIGIT_BITS;; shift = max(shift - DIGIT_BITS, 0)) {
+        if (busy)
 #pragma unroll
             for (uint32_t key : keys)
-                if (key - low <= span)
-                    atomicAdd(&space.histogram[(key - low) >> shift], 1);
+                atomicAdd(&space.histogram[key - low <= span ? (key - low) >> shift : BINS], 1);
         __syncthreads();
         int4 found = find_digit(space, wanted);
         low += (uint32_t)found.x << shift;
         span = (1u << shift) - 1;
         wanted -= found.y;
-        if (wanted == found.z)
+        if (wanted == found.z || shift == 0)
             break;
     }
-    constexpr int WITHIN = 1 << 16; // counts have those above the span in their lower half
-    int counts = 0;
+    uint32_t reaching = 0, within = 0;
 #pragma unroll
-    for (uint32_t key : keys)
-        counts += key > low + span ? 1 : key >= low ? WITHIN : 0;
-    int before = sum_before(counts, space.warp_counts);
-    int place = before % WITHIN + min(before / WITHIN, wanted), left = wanted - before / WITHIN;
-    if (counts)
-#pragma unroll
-        for (int i = 0; i < EACH; i++) {
-            bool above = keys[i] > low + span, kept = above || (keys[i] >= low && left > 0);
-            if (kept)
-                keep(i, place);
-            place += kept;
-            left -= kept && !above;
-        }
+    for (int i = 0; i < EACH; i++) {
+        reaching |= (keys[i] >= low) << i;
+        within |= (keys[i] - low <= span) << i;
+    }
+    uint32_t before =
+        sum_before(__popc(reaching ^ within) | __popc(within) << 16, space.warp_counts);
+    int left = wanted - (int)(before >> 16);
+    if (left <= 0)
+        reaching ^= within;
+    else
+#pragma unroll 1
+        for (; __popc(within) > left; within &= reaching)
+            reaching ^= 1u << 31 - __clz(within);
+    return {reaching, (int)(before & 0xffff) + min((int)(before >> 16), wanted)};
 }
 
 // What the block stored is seen by the one for which this is true.
 __device__ bool is_last_to_arrive(workspace &space, int *arrivals, int expected) {
     __syncthreads();
     if (threadIdx.x == 0) {
-        __threadfence();
-        space.last = atomicAdd(arrivals, 1) == expected - 1;
-        __threadfence();
+        int arrived;
+        asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
+                     : "=r"(arrived)
+                     : "l"(arrivals)
+                     : "memory");
+        space.last = arrived == expected - 1;
     }
     __syncthreads();
     return space.last;
@@ -146,17 +162,15 @@ __device__ void compete(workspace &space, const scored_row &row, int first) {
         bool final = span >= chunks;
         int wanted = min(row.pick_count, row.count - first * PICK_CHUNK);
         uint32_t *winners = row.keys + first * PICK_CHUNK;
-        uint32_t *winner_indices =
-            final ? reinterpret_cast<uint32_t *>(row.picks) : winners + MAX_ENTRY_PICKS;
-        choose(space, keys, wanted, [&](int i, int place) {
-            winner_indices[place] = indices[i];
-            if (!final)
-                winners[place] = keys[i];
-        });
+        choice best = choose(space, keys, wanted);
+        best.store(indices,
+                   final ? reinterpret_cast<uint32_t *>(row.picks) : winners + MAX_ENTRY_PICKS);
         if (final)
             return;
+        best.store(keys, winners);
 
         int part_threads = CEIL_DIV(row.pick_count, EACH), part_span, parts;
+#pragma unroll 1
         for (int i = wanted + threadIdx.x; i < part_threads * EACH; i += THREADS)
             winners[i] = 0;
         do {
@@ -179,6 +193,7 @@ __device__ void compete(workspace &space, const scored_row &row, int first) {
 // For a row that needs no scores.
 __device__ void write_given_picks(const select_entries_args &args, int position, int count,
                                   int32_t *picks) {
+#pragma unroll 1
     for (int i = threadIdx.x; i < args.pick_count; i += THREADS) {
         int pick = i;
         if (args.imposed && position >= 0)
@@ -202,6 +217,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         return;
     reinterpret_cast<int4 *>(space.histogram)[threadIdx.x] = {};
     __syncthreads();
+    settle(row.keys), settle(row.picks), settle(row.pick_count);
     wait_for_inputs();
     if (!scored)
         write_given_picks(args, position, row.count, row.picks);

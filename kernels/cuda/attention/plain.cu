@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
     constexpr int QUADS = ENTRY_DIM / 4 / WARP, LAST = QUADS - 1;
     start_next();
     wait_for_inputs();
-    entry_list list(args, blockIdx.x);
+    entry_list list(args, blockIdx.x, entry_bytes(args.cache.packed));
     if (list.row.position < 0)
         return;
     int head = blockIdx.y;

@@ -6,6 +6,11 @@ namespace {
 
 constexpr int THREADS = 2 * WARPGROUP;
 
+// Twice max(0, value), on the pipe that has room for it. NaN stays NaN.
+__device__ float relu(float value) {
+    return value + fabsf(value);
+}
+
 __device__ uint32_t score_key(float score, bool present) {
     return present ? max(ordered_key(score), 1u) : 0;
 }
@@ -13,6 +18,7 @@ __device__ uint32_t score_key(float score, bool present) {
 // By the first block of a row, after its wait.
 __device__ void clear_arrivals(const score_slab &slab, int slab_row) {
     int chunks = slab.stride / PICK_CHUNK;
+#pragma unroll 1
     for (int i = threadIdx.x; blockIdx.x == 0 && i < chunks; i += THREADS)
         slab.arrivals[slab_row * chunks + i] = 0;
 }
@@ -94,12 +100,11 @@ struct key_group {
     uint32_t scale;
 };
 
-__device__ key_group load_key_group(const sparse_cache &cache, int page, int key) {
-    auto *keys = static_cast<const packed_index_page *>(cache.index.pages) + page;
-    int group = threadIdx.x % 4;
-    return {__ldcg(reinterpret_cast<const uint4 *>(keys->codes[key]) + group),
-            __ldcg(&keys->scales[key][group])};
-}
+// A warp's sixteen keys of a tile.
+struct warp_keys {
+    uint4 codes[2][WARP];
+    alignas(16) uint8_t scales[2][WARP];
+};
 
 // An E2M1 code's bits, moved into a BF16's fields, are its value times 2^-126. Scaling back by only
 // 2^96 leaves room for scales up to 2^31, and shrinks all scores alike.
@@ -116,10 +121,11 @@ __device__ void unpack_key_group(key_group group, uint32_t (&pairs)[GROUP_PAIRS]
 
 template <int Rows>
 struct workspace {
-    panel queries[Rows][2];
+    panel queries[2][Rows];
     // Thread t's heads, 8 * j + 2 * t + e, are at [j / 2][t][2 * (j % 2) + e].
     float4 weights[Rows][MOST_HEADS / 16][4];
     float2 turns[Rows][ROTARY_PAIRS];
+    warp_keys keys[THREADS / WARP];
     batch_row rows[Rows];
 };
 
@@ -194,7 +200,7 @@ __device__ void prepare_query(const loaded_query &query, workspace<Rows> &space,
         0.25f * __uint_as_float(__float_as_uint(fmaxf(peak.x, peak.y)) + 0x3fffff & 0x7f800000);
 #pragma unroll
     for (int i = 0; i < GROUP_PAIRS; i++)
-        reinterpret_cast<uint32_t *>(&space.queries[row][i / 8].chunk(head, i % 8))[t] =
+        reinterpret_cast<uint32_t *>(&space.queries[i / 8][row].chunk(head, i % 8))[t] =
             round_to_q4(pairs[i], scale);
     if (t == 0)
         (&space.weights[row][head / 16][head / 2 % 4].x)[head / 8 % 2 * 2 + head % 2] =
@@ -205,13 +211,13 @@ __device__ void prepare_query(const loaded_query &query, workspace<Rows> &space,
 // the count come from the last page in use.
 struct key_stream {
     const select_entries_args &args;
+    warp_keys &staged;
     int slot, count;
-    int key; // the first of the thread's two, in the tile that `groups` holds
+    int key; // the first of the thread's two, in the tile that is staged
     int next_page;
-    key_group groups[2];
 
-    __device__ key_stream(const select_entries_args &args, int slot, int count)
-        : args(args), slot(slot), count(count) {
+    __device__ key_stream(const select_entries_args &args, warp_keys &staged, int slot, int count)
+        : args(args), staged(staged), slot(slot), count(count) {
         key = (blockIdx.x + warpgroup_index() * gridDim.x) * SCORE_TILE +
               threadIdx.x % WARPGROUP / WARP * 16 + threadIdx.x % WARP / 4;
         next_page = page_of(key);
@@ -233,39 +239,49 @@ struct key_stream {
     __device__ void load() {
         if (!has_tile())
             return;
-        groups[0] = load_key_group(args.cache, next_page, key & (INDEX_PAGE_KEYS - 1));
-        groups[1] = load_key_group(args.cache, next_page, (key & (INDEX_PAGE_KEYS - 1)) + 8);
+        auto *page = static_cast<const packed_index_page *>(args.cache.index.pages) + next_page;
+        int lane = threadIdx.x % WARP, first = key & 16;
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            copy_async<16>(shared_address(&staged.codes[i][lane]),
+                           page->codes[first + 8 * i] + 16 * lane);
+        if (lane < 4)
+            copy_async<16>(shared_address(staged.scales) + 16 * lane,
+                           page->scales[first + 4 * lane]);
+        commit_copies();
         next_page = page_of(key + step());
     }
 
-    __device__ void unpack(uint4 (&fragments)[INDEX_DIM / 16]) const {
+    // Gives the key that the thread will store a score for, or -1 after the last tile.
+    __device__ int take(uint4 (&fragments)[INDEX_DIM / 16]) {
+        if (!has_tile())
+            return -1;
         uint32_t upper[GROUP_PAIRS], lower[GROUP_PAIRS];
-        unpack_key_group(groups[0], upper);
-        unpack_key_group(groups[1], lower);
+        int lane = threadIdx.x % WARP;
+        wait_for_copies<0>();
+        __syncwarp();
+        unpack_key_group({staged.codes[0][lane], staged.scales[0][lane]}, upper);
+        unpack_key_group({staged.codes[1][lane], staged.scales[1][lane]}, lower);
+        __syncwarp();
 #pragma unroll
         for (int i = 0; i < INDEX_DIM / 16; i++) {
             fragments[i] = {upper[2 * i], lower[2 * i], upper[2 * i + 1], lower[2 * i + 1]};
             pin(fragments[i]);
         }
+        int own = key + 8 * (threadIdx.x % 2);
+        key += step();
+        load();
+        return own;
     }
 };
 
 // The score of the thread's first key if t is even, and else of its second.
-template <int Rows>
-__device__ float score_tile(const uint4 (&keys)[INDEX_DIM / 16], const workspace<Rows> &space,
-                            int row, panel_sums &products) {
+__device__ float sum_heads(const float *products, const float4 (&weights)[MOST_HEADS / 16][4]) {
     int t = threadIdx.x % 4;
-    pin(products);
-    begin_multiplying();
-#pragma unroll
-    for (int i = 0; i < INDEX_DIM / 16; i++)
-        multiply_fragments(products, keys[i], space.queries[row][i / 4].columns(i % 4), i > 0);
-    finish_multiplying();
-    pin(products);
     float sums[4] = {};
 #pragma unroll
     for (int j = 0; j < MOST_HEADS / 8; j++) {
-        float4 four = space.weights[row][j / 2][t];
+        float4 four = weights[j / 2][t];
         float2 weight = j % 2 ? float2{four.z, four.w} : float2{four.x, four.y};
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -274,6 +290,37 @@ __device__ float score_tile(const uint4 (&keys)[INDEX_DIM / 16], const workspace
     float first = sums[0] + sums[1], second = sums[2] + sums[3];
     float score = (t % 2 ? second : first) + __shfl_xor_sync(ALL_LANES, t % 2 ? first : second, 1);
     return score + __shfl_xor_sync(ALL_LANES, score, 2);
+}
+
+// Scores a tile for the block's rows first .. end - 1, two at a time if it has more than one.
+template <int Rows>
+__device__ void score_tile(const uint4 (&keys)[INDEX_DIM / 16], int key,
+                           const workspace<Rows> &space, int first, int end, uint32_t *scores,
+                           int stride) {
+    constexpr int AT_ONCE = MIN(Rows, 2);
+#pragma unroll 1
+    for (int row = first & -AT_ONCE; row < end; row += AT_ONCE) {
+        float products[32 * AT_ONCE];
+#pragma unroll
+        for (float &product : products) // any value will do
+            asm volatile("" : "=f"(product));
+        uint64_t queries = space.queries[0][__shfl_sync(ALL_LANES, row, 0)].columns(0);
+        begin_multiplying();
+#pragma unroll
+        for (int i = 0; i < INDEX_DIM / 16; i++)
+            multiply_fragments(products, keys[i], advance(queries, i / 4 * Rows, i % 4), i > 0);
+        finish_multiplying();
+        pin(products);
+        float score = sum_heads(products, space.weights[row]);
+        int own = row + threadIdx.x / 2 % 2;
+        if constexpr (AT_ONCE > 1) {
+            float other = sum_heads(products + 32, space.weights[row + 1]);
+            score = own > row ? other : score;
+        }
+        if (own >= first && own < end)
+            scores[(size_t)own * stride + key] =
+                score_key(score, key < (space.rows[own].position + 1) / OVERLAP_RATIO);
+    }
 }
 
 // A block has `Rows` adjacent rows, and those of one sequence share the unpacking of its keys.
@@ -302,10 +349,9 @@ __global__ void __launch_bounds__(THREADS, 2)
         int count = count_of(end - 1);
         if (count <= args.pick_count || blockIdx.x * SCORE_TILE >= count)
             continue;
-        key_stream keys(args, space.rows[first].slot, count);
+        key_stream keys(args, space.keys[warp], space.rows[first].slot, count);
         uint4 fragments[INDEX_DIM / 16];
-        if (Rows == 1)
-            keys.unpack(fragments);
+        int key = Rows == 1 ? keys.take(fragments) : -1;
         wait_for_inputs();
         loaded_query next(args, slab.first_row + first_row + first);
 #pragma unroll 1
@@ -318,21 +364,10 @@ __global__ void __launch_bounds__(THREADS, 2)
         publish_shared();
         __syncthreads();
 
-        panel_sums products = {};
-        for (bool unpacked = Rows == 1; keys.has_tile(); unpacked = false) {
-            if (!unpacked)
-                keys.unpack(fragments);
-            int key = keys.key + 8 * (lane % 2);
-            keys.key += keys.step();
-            keys.load();
-#pragma unroll 1
-            for (int row = first; row < end; row++) {
-                float score = score_tile(fragments, space, row, products);
-                if (lane % 4 < 2)
-                    slab.keys[(size_t)(first_row + row) * slab.stride + key] =
-                        score_key(score, key < count_of(row));
-            }
-        }
+        key = Rows == 1 ? key : keys.take(fragments);
+        for (; __any_sync(ALL_LANES, key >= 0); key = keys.take(fragments))
+            score_tile(fragments, key, space, first, end,
+                       slab.keys + (size_t)first_row * slab.stride, slab.stride);
         for (int row = first; count > PICK_CHUNK && row < end; row++)
             clear_arrivals(slab, first_row + row);
     }

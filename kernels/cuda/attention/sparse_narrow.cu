@@ -2,9 +2,11 @@
 // of 16 to many blocks, so that each has few instructions to run.
 //
 // A block has NARROW_HEADS heads. Warp w has elements 64 * w .. 64 * w + 63 of the queries, entries
-// and outputs, and thread (g, t) = (lane / 4, lane % 4) has slice t of those, for heads g and g + 8
-// and for entries g and g + 8. An entry is unpacked once, to serve as a key and, transposed, as a
-// value. For the softmax, each thread has one head and one entry.
+// and outputs, and thread (g, t) = (lane / 4, lane % 4) has the t-th eight of each half of those,
+// for heads g and g + 8 and for entries g and g + 8. An entry is unpacked once, to serve as a key
+// and, transposed, as a value. For the softmax, each thread has one head and one entry.
+//
+// Entries are rotated back, which does for both rotating the queries and rotating the outputs back.
 #include "entries.cuh"
 
 namespace {
@@ -48,23 +50,18 @@ struct fetcher {
     }
 
     __device__ void find_compressed(int index) {
-        if (!list.holds(index))
-            return;
-        const sparse_attention_args &args = list.args;
-        int page = index >> page_shift(args.cache);
-        page = page < THREADS ? space.pages[page] : load_page(args.batch, list.row.slot, page);
-        entry = entry_in_page(args.cache, page, index);
+        int number = index >> list.shift, page = space.pages[number & (THREADS - 1)];
+        if (list.complete > THREADS << list.shift)
+            page = list.page_of(index);
+        entry = list.holds(index) ? list.in_page(page, index) : entry;
     }
 
     // An empty place gets the row's own entry, as what is left in the stage might be NaN.
-    __device__ void copy(int tile) {
-        const sparse_cache &cache = list.args.cache;
-        int stage = tile % STAGES;
+    __device__ void copy(int stage) {
+        copy_bulk_kept(&space.entries[stage][own_entry()], entry ? entry : list.own_entry(),
+                       sizeof(packed_entry), space.filled[stage]);
         space.masks[stage][own_entry()] = entry ? 0 : -INFINITY;
         space.filled[stage].arrive_expecting(sizeof(packed_entry));
-        copy_bulk_kept(&space.entries[stage][own_entry()],
-                       entry ? entry : entry_at(cache, cache.fresh, list.row_index),
-                       sizeof(packed_entry), space.filled[stage]);
     }
 
     __device__ void begin(int index) {
@@ -82,7 +79,7 @@ struct fetcher {
             find_compressed(list.index_at(own_place(tile)));
         }
         if (threadIdx.x % WARP / WARP_ENTRIES == tile % LOOKED_UP)
-            copy(tile);
+            copy(tile % STAGES);
         __syncwarp();
     }
 };
@@ -99,33 +96,43 @@ __device__ void prefetch_candidates(const fetcher &source) {
         return;
     for (int index = RUN * (threadIdx.x / WARP * gridDim.x + blockIdx.x);
          threadIdx.x % WARP == 0 && index < list.complete; index += RUN * WARPS * gridDim.x)
-        prefetch_to_l2(
-            entry_in_page(args.cache, source.space.pages[index / INDEX_PAGE_KEYS], index),
-            RUN * sizeof(packed_entry));
+        prefetch_to_l2(list.in_page(source.space.pages[index / INDEX_PAGE_KEYS], index),
+                       RUN * sizeof(packed_entry));
 }
 
 __device__ bool is_rotary_warp() {
-    return threadIdx.x / WARP == CODED_GROUPS;
+    return __any_sync(ALL_LANES, threadIdx.x / WARP == CODED_GROUPS);
 }
 
 __device__ void prepare_query(workspace &space, const uint4 (&loaded)[2], int half, slice &query) {
     int lane = threadIdx.x % WARP;
     float2 squares = {};
-    query = is_rotary_warp()
-                ? slice_of_query<true>(loaded[0], loaded[1], space.turns + 8 * (lane % 4), squares)
-                : slice_of_query<false>(loaded[0], loaded[1], nullptr, squares);
+    query = slice_of_query(loaded[0], loaded[1], squares);
     float sum = warp_sum<4>(squares.x + squares.y);
     if (lane % 4 == 0)
         space.squares[8 * half + lane / 4][threadIdx.x / WARP] = sum;
 }
 
-__device__ slice unpack(const packed_entry &entry) {
+__device__ void unpack(workspace &space, unsigned tile, slice (&entries)[2]) {
     int warp = threadIdx.x / WARP, t = threadIdx.x % 4;
-    auto *rotated = reinterpret_cast<const uint4 *>(entry.rotated) + 2 * t;
-    return is_rotary_warp()
-               ? slice_of_bf16(rotated[0], rotated[1])
-               : slice_of_codes(reinterpret_cast<const uint4 *>(entry.codes)[4 * warp + t],
-                                entry.scales[warp]);
+    const packed_entry *own = space.entries[tile % STAGES] + threadIdx.x % WARP / 4;
+    space.filled[tile % STAGES].wait(tile / STAGES % 2);
+    if (is_rotary_warp()) {
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            auto *rotated = reinterpret_cast<const uint4 *>(own[8 * i].rotated) + t;
+            entries[i] = slice_of_bf16(rotated[0], rotated[4], [&](float2 pair, int j) {
+                return rotate_back(pair, space.turns[j / 4 * 16 + 4 * t + j % 4]);
+            });
+        }
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        auto *codes = reinterpret_cast<const uint2 *>(own[8 * i].codes) + 8 * warp + t;
+        entries[i] = slice_of_codes({codes[0].x, codes[0].y, codes[4].x, codes[4].y},
+                                    own[8 * i].scales[warp]);
+    }
 }
 
 __device__ void write_logits(workspace &space, const slice (&queries)[2],
@@ -185,32 +192,64 @@ __device__ void add_values(const workspace &space, const slice (&transposed)[2],
                 transposed[1].pairs[i]);
 }
 
-// `head` counts over all rows.
-template <bool Split>
-__device__ void write_head(const sparse_attention_args &args, const split_results &results,
-                           const workspace &space, head_sums &sums, int half, size_t head) {
-    float total = sums[8][2 * half], scale = total == 0 ? 0 : __fdividef(1, total);
-    float2 values[8];
+// The rest of a tile, once it is unpacked. The first also finds the scale of the thread's logits.
+template <bool First>
+__device__ void attend(fetcher &source, unsigned tile, const slice (&queries)[2],
+                       slice (&entries)[2], float &scale, float &peak, head_sums &sums) {
+    workspace &space = source.space;
+    write_logits(space, queries, entries);
+    __syncthreads();
+    if (First) {
+        auto *parts = reinterpret_cast<const float4 *>(space.squares[threadIdx.x / TILE]);
+        float4 squares = parts[0] + parts[1];
+        scale = logit_scale((squares.x + squares.y) + (squares.z + squares.w),
+                            source.list.args.cache.epsilon);
+    }
+    write_probability(space, tile % STAGES, scale, peak);
 #pragma unroll
-    for (int i = 0; i < 8; i++)
-        values[i] = {scale * sums[i][2 * half], scale * sums[i][2 * half + 1]};
-    if (is_rotary_warp())
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            values[i] = rotate_back(values[i], space.turns[8 * (threadIdx.x % 4) + i]);
-    auto pack = [&](int i) {
-        return Split ? pack_f16(values[i].x, values[i].y) : pack_bf16(values[i].x, values[i].y);
-    };
-    size_t index = Split ? head * gridDim.x + blockIdx.x : head;
-    auto *to = static_cast<uint4 *>(Split ? results.outputs : args.output.data) +
-               index * (ENTRY_DIM / 8) + threadIdx.x / WARP * 8 + threadIdx.x % 4 * 2;
-    to[0] = {pack(0), pack(1), pack(2), pack(3)};
-    to[1] = {pack(4), pack(5), pack(6), pack(7)};
-    if (Split && threadIdx.x < WARP && threadIdx.x % 4 == 0)
-        results.weights[index] = space.peaks[8 * half + threadIdx.x / 4] + __log2f(total);
+    for (int i = 0; i < 16; i++)
+        entries[i / 8].pairs[i % 8] = transpose_fragment(entries[i / 8].pairs[i % 8]);
+    __syncthreads();
+    add_values(space, entries, First, sums);
+    source.fetch(tile + STAGES);
 }
 
 template <bool Split>
+__device__ void write_head(const workspace &space, const head_sums &sums, int half, uint4 *to,
+                           float *weight) {
+    float total = sums[8][2 * half], scale = total == 0 ? 0 : fast_inverse(total);
+    auto pack = [&](int i) {
+        return (Split ? pack_f16 : pack_bf16)(scale * sums[i][2 * half],
+                                              scale * sums[i][2 * half + 1]);
+    };
+    to[0] = {pack(0), pack(1), pack(2), pack(3)};
+    to[4] = {pack(4), pack(5), pack(6), pack(7)};
+    if (Split && threadIdx.x < WARP && threadIdx.x % 4 == 0)
+        *weight = space.peaks[8 * half + threadIdx.x / 4] + fast_log2(total);
+}
+
+// The sink is the first split's first logit.
+__device__ float first_logit(const sparse_attention_args &args, int heads) {
+    int head = threadIdx.x / TILE;
+    return blockIdx.x == 0 && head < heads
+               ? fmaxf(LOG2_E * args.sinks[blockIdx.y * NARROW_HEADS + head], NO_LOGIT)
+               : NO_LOGIT;
+}
+
+__device__ void open_workspace(const entry_list &list, float frequency, workspace &space) {
+    space.pages[threadIdx.x] = list.page_of(threadIdx.x << list.shift);
+    if (threadIdx.x < NARROW_HEADS * WARPS) // for absent heads
+        space.squares[threadIdx.x / WARPS][threadIdx.x % WARPS] = 1;
+    if (is_rotary_warp())
+        space.turns[threadIdx.x % WARP] = turn_by(list.row.position, frequency);
+    if (threadIdx.x < STAGES) {
+        space.filled[threadIdx.x].init(TILE);
+        publish_barriers();
+    }
+    __syncthreads();
+}
+
+template <bool Split, bool Picked>
 __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     attend_sparse_narrow(const __grid_constant__ sparse_attention_args args,
                          split_results results) {
@@ -218,78 +257,71 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     start_next();
     int lane = threadIdx.x % WARP, all_heads = args.queries.width / ENTRY_DIM;
     int heads = all_heads - blockIdx.y * NARROW_HEADS; // from the block's first on
-    // The sink is the first split's first logit.
-    float peak = NO_LOGIT, frequency = args.cache.frequencies[lane];
-    if (int head = threadIdx.x / TILE; blockIdx.x == 0 && head < heads)
-        peak = fmaxf(LOG2_E * args.sinks[blockIdx.y * NARROW_HEADS + head], NO_LOGIT);
     entry_list list(args, blockIdx.z);
+    float frequency = args.cache.frequencies[lane], peak = first_logit(args, heads);
     int places = list.row.position < 0 ? 0 : list.length - (int)blockIdx.x * TILE;
     if (places <= 0) {
         if (blockIdx.x == 0)
             wait_for_inputs();
         return;
     }
+    int own_place = fetcher::own_place(0);
     fetcher source = {list, space, CEIL_DIV(places, TILE * (int)gridDim.x),
-                      list.in_window(fetcher::own_place(0))};
-    if (list.complete && threadIdx.x <= list.row.position / SPARSE_PAGE_TOKENS)
-        space.pages[threadIdx.x] = load_page(args.batch, list.row.slot, threadIdx.x);
-    if (is_rotary_warp())
-        space.turns[lane] = turn_by(list.row.position, frequency);
-    if (threadIdx.x < STAGES) {
-        space.filled[threadIdx.x].init(TILE);
-        publish_barriers();
-    }
-    __syncthreads();
-    if (!args.picks)
-        source.begin(list.index_at(source.own_place(0)));
+                      list.in_window(own_place)};
+    open_workspace(list, frequency, space);
+    if (!Picked)
+        source.begin(own_place - WINDOW);
     else if (blockIdx.y == 0)
         prefetch_candidates(source);
-    size_t own_head = (size_t)blockIdx.z * all_heads + blockIdx.y * NARROW_HEADS + lane / 4;
-    const uint4 *own_query = static_cast<const uint4 *>(args.queries.data) +
-                             own_head * (ENTRY_DIM / 8) + threadIdx.x / WARP * 8 + lane % 4 * 2;
+
+    size_t head = (size_t)blockIdx.z * all_heads + blockIdx.y * NARROW_HEADS + lane / 4;
+    size_t result = head * gridDim.x + blockIdx.x;
+    int chunk = threadIdx.x / WARP * 8 + lane % 4,
+        picked = own_place >= WINDOW && own_place < list.length;
+    const uint4 *query =
+        static_cast<const uint4 *>(args.queries.data) + head * (ENTRY_DIM / 8) + chunk;
+    uint4 *output = static_cast<uint4 *>(Split ? results.outputs : args.output.data) +
+                    result * (ENTRY_DIM / 8) + chunk;
+    const int32_t *pick = list.picks() + own_place - WINDOW;
+    settle(query), settle(output), settle(pick), settle(picked);
     wait_for_inputs();
 
-    int index = args.picks ? list.index_at(source.own_place(0)) : -1;
+    int index = Picked ? load_if(picked, pick, -1) : -1;
     uint4 loaded[2][2] = {};
 #pragma unroll
     for (int i = 0; i < 4; i++)
         if (i / 2 * 8 + lane / 4 < heads)
-            loaded[i / 2][i % 2] = own_query[i / 2 * ENTRY_DIM + i % 2];
-    if (args.picks)
+            loaded[i / 2][i % 2] = query[i / 2 * ENTRY_DIM + i % 2 * 4];
+    slice queries[2] = {}, entries[2];
+    if (Picked)
         source.begin(index);
-    slice queries[2] = {};
+    else
+        unpack(space, 0, entries);
     prepare_query(space, loaded[0], 0, queries[0]);
     if (heads > 8)
         prepare_query(space, loaded[1], 1, queries[1]);
+    if (Picked)
+        unpack(space, 0, entries);
 
     head_sums sums = {};
     sums[8][0] = sums[8][2] = blockIdx.x == 0;
-    float scale = 0;
+    float scale;
+    attend<true>(source, 0, queries, entries, scale, peak, sums);
 #pragma unroll 1
-    for (unsigned tile = 0; tile < source.tiles; tile++) {
-        int stage = tile % STAGES;
-        space.filled[stage].wait(tile / STAGES % 2);
-        slice entries[] = {unpack(space.entries[stage][lane / 4]),
-                           unpack(space.entries[stage][8 + lane / 4])};
-        write_logits(space, queries, entries);
-        __syncthreads();
-        if (tile == 0 && threadIdx.x / TILE < ROUND_UP(heads, 8)) {
-            auto *parts = reinterpret_cast<const float4 *>(space.squares[threadIdx.x / TILE]);
-            float4 squares = parts[0] + parts[1];
-            scale = logit_scale(squares.x + squares.y + squares.z + squares.w, args.cache.epsilon);
-        }
-        write_probability(space, stage, scale, peak);
-#pragma unroll
-        for (int i = 0; i < 16; i++)
-            entries[i / 8].pairs[i % 8] = transpose_fragment(entries[i / 8].pairs[i % 8]);
-        __syncthreads();
-        source.fetch(tile + STAGES);
-        add_values(space, entries, tile == 0, sums);
+    for (unsigned tile = 1; tile < source.tiles; tile++) {
+        unpack(space, tile, entries);
+        attend<false>(source, tile, queries, entries, scale, peak, sums);
     }
 #pragma unroll
     for (int half = 0; half < 2; half++)
-        if (8 * half + lane / 4 < heads)
-            write_head<Split>(args, results, space, sums, half, own_head + 8 * half);
+        if (int later = 8 * half * gridDim.x; 8 * half + lane / 4 < heads)
+            write_head<Split>(space, sums, half, output + later * (ENTRY_DIM / 8),
+                              results.weights + result + later);
+}
+
+template <bool Split>
+auto kernel_for(const sparse_attention_args &args) {
+    return args.picks ? attend_sparse_narrow<Split, true> : attend_sparse_narrow<Split, false>;
 }
 
 } // namespace
@@ -315,7 +347,7 @@ void narrow_sparse_attention(device *dev, const sparse_attention_args &args) {
     int most_splits = MAX(MIN(most_blocks / (groups * args.batch.count), MOST_SPLITS), 1);
     results.splits =
         grows ? MIN(tiles, most_splits) : CEIL_DIV(tiles, CEIL_DIV(tiles, most_splits));
-    launch(dev, results.splits > 1 ? attend_sparse_narrow<true> : attend_sparse_narrow<false>,
+    launch(dev, results.splits > 1 ? kernel_for<true>(args) : kernel_for<false>(args),
            {dim3(results.splits, groups, args.batch.count), THREADS}, args, results);
     merge_splits(dev, args.batch, results, args.output);
 }

@@ -11,39 +11,40 @@ namespace {
 
 constexpr int THREADS = 4 * WARPGROUP;
 constexpr int TILE = 64, STEPS = TILE / 16;
+constexpr int WARP_LINES = 16; // heads or entries
 constexpr int PANELS = ENTRY_DIM / 64, HALF = PANELS / 2;
 constexpr int LOOKED_UP = 10;  // tiles at once: a window and 512 picks
 constexpr int TURNED_ROWS = 3; // the scorer may be two rows ahead of the adders
 // Sums are rescaled only for a logit this much above their reference, which F16 has room for.
 constexpr float LOGIT_SLACK = 8;
 
-// Named barriers; all but the first take a number for each buffer.
+// Named barriers. All but the first take two numbers: for each adder, or else for each buffer.
 enum barrier {
     QUERIES = 1,
-    HALF_FILLED,
+    ADDED,
+    HALF_FILLED = ADDED + 2,
     FILLED = HALF_FILLED + 2,
     WEIGHED = FILLED + 2,
     EMPTIED = WEIGHED + 2
 };
 
 struct workspace {
-    panel queries[PANELS], entries[2][PANELS], probabilities[2];
-    alignas(8) uint16_t present[2][TILE / 16]; // a bit for each entry
-    float2 factors[2][WIDE_HEADS]; // the share of the sums kept; at the end, 1 / total weight
-    bool last[2];                  // of its row
-    const char *found[LOOKED_UP][TILE];
+    panel queries[PANELS], entries[2][PANELS];
+    // From each thread of the scorer to the same one of each adder. The factors are for its two
+    // heads: the share of the sums kept, and at the end 1 / total weight.
+    uint4 probabilities[2][STEPS][WARPGROUP];
+    float4 factors[2][WARPGROUP];
     float2 turns[TURNED_ROWS][WARPGROUP / WARP][ROTARY_PAIRS]; // a copy for each warp
+    const char *found[LOOKED_UP][TILE];
+    alignas(8) uint16_t present[2][TILE / WARP_LINES]; // a bit for each entry
+    bool last[2];                                      // of its row
+    mbarrier queries_copied[WARPGROUP / WARP];
 };
 
-// Where the block's heads start in a row.
-__device__ uint16_t *heads_of(tensor rows, int row_index) {
-    return static_cast<uint16_t *>(rows.data) + (size_t)row_index * rows.width +
-           blockIdx.y * WIDE_HEADS * ENTRY_DIM;
-}
-
-__device__ int head_count(const sparse_attention_args &args) {
-    return min(args.queries.width / ENTRY_DIM - (int)blockIdx.y * WIDE_HEADS, WIDE_HEADS);
-}
+struct wide_job {
+    CUtensorMap heads; // of one row of the queries or the output, in boxes of WARP_LINES
+    sparse_attention_args args;
+};
 
 __device__ int own_warp() {
     return threadIdx.x % WARPGROUP / WARP;
@@ -51,183 +52,210 @@ __device__ int own_warp() {
 
 // The first of a thread's two heads or entries; the other is eight later.
 __device__ int own_line() {
-    return own_warp() * 16 + threadIdx.x % WARP / 4;
+    return own_warp() * WARP_LINES + threadIdx.x % WARP / 4;
 }
 
-// Even pairs go before odd ones, so that an adder's thread ends with four adjacent elements.
+__device__ const uint16_t *row_of(tensor rows, int row_index) {
+    return static_cast<uint16_t *>(rows.data) + (size_t)row_index * rows.width;
+}
+
+__device__ bool has_heads(const wide_job &job, int warp) {
+    return (blockIdx.y * WIDE_HEADS + warp * WARP_LINES) * ENTRY_DIM < job.args.queries.width;
+}
+
+// A panel of a warp's heads.
+__device__ box box_of(const wide_job &job, tensor rows, int row_index, int warp, int panel_index) {
+    return {&job.heads, row_of(rows, row_index), (int)blockIdx.y * WIDE_HEADS + warp * WARP_LINES,
+            panel_index};
+}
+
+// Thread t has the t-th sixteen elements of a panel's line.
 __device__ void store_slice(panel &to, int line, slice from) {
 #pragma unroll
     for (int i = 0; i < 2; i++)
-        to.chunk(line, 2 * (threadIdx.x % 4) + i) = {from.pairs[i], from.pairs[2 + i],
-                                                     from.pairs[4 + i], from.pairs[6 + i]};
+        to.chunk(line, 2 * (threadIdx.x % 4) + i) = {from.pairs[4 * i], from.pairs[4 * i + 1],
+                                                     from.pairs[4 * i + 2], from.pairs[4 * i + 3]};
 }
 
 // The loader.
 
-// The places that a row needs, leaving out a tail of empty picks. A whole warp calls this.
+// The places that a row needs, to the tile, leaving out a tail of empty picks. A whole warp calls
+// this.
 __device__ int used_places(const entry_list &list) {
     if (!list.args.picks || list.complete >= list.args.pick_count)
         return list.length;
     int used = 0;
-#pragma unroll 8
-    for (int i = threadIdx.x % WARP; i < list.args.pick_count; i += WARP)
-        used = list.holds(list.pick(i)) ? i + 1 : used;
-    return WINDOW + __reduce_max_sync(ALL_LANES, used);
+#pragma unroll 4
+    for (int first = WINDOW; first < list.length; first += WARP)
+        used = list.holds(list.index_at(first + threadIdx.x % WARP)) ? first + 1 : used;
+    return max(WINDOW, __reduce_max_sync(ALL_LANES, used));
 }
 
-// Finds the warp's entries of the next tiles, with the loads of each kind side by side.
-__device__ void look_up(const entry_list &list, workspace &space, int first) {
+// Finds the warp's entries of the next tiles, with the loads of each kind side by side. An empty
+// place gets the row's own entry, to be masked. Lane i is given the bits of those present in tile
+// i.
+__device__ uint32_t look_up(const entry_list &list, workspace &space, int first) {
     constexpr int EACH = LOOKED_UP / 2;
-    const sparse_attention_args &args = list.args;
-    int own = threadIdx.x % WARP / 16 * TILE + own_warp() * 16 + threadIdx.x % 16;
+    int lane = threadIdx.x % WARP,
+        own = lane / WARP_LINES * TILE + own_warp() * WARP_LINES + lane % WARP_LINES;
     int indices[EACH], pages[EACH];
 #pragma unroll
     for (int i = 0; i < EACH; i++)
         indices[i] = list.index_at(first + 2 * TILE * i + own);
 #pragma unroll
     for (int i = 0; i < EACH; i++)
-        pages[i] = list.holds(indices[i])
-                       ? load_page(args.batch, list.row.slot, indices[i] >> page_shift(args.cache))
-                       : 0;
+        pages[i] = list.page_of(indices[i]);
     const char *in_window = list.in_window(first + own);
+    uint32_t present = 0;
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < EACH; i++)
-        (&space.found[2 * i][0])[own] = list.holds(indices[i])
-                                            ? entry_in_page(args.cache, pages[i], indices[i])
-                                        : i ? nullptr
-                                            : in_window;
+    for (int i = 0; i < EACH; i++) {
+        const char *entry = list.holds(indices[i]) ? list.in_page(pages[i], indices[i])
+                            : i                    ? nullptr
+                                                   : in_window;
+        (&space.found[2 * i][0])[own] = entry ? entry : list.own_entry();
+        uint32_t bits = __ballot_sync(ALL_LANES, entry != nullptr);
+        present = lane / 2 == i ? bits >> lane % 2 * WARP_LINES : present;
+    }
     __syncwarp();
+    return present;
 }
 
 // A quarter of an entry: a slice of each panel. Entries straddle sectors, so they are read through
-// L1, which joins the requests for one line.
+// L1, which joins the requests for one line. It has room for only half a tile's.
 struct entry_quarter {
-    uint4 codes[CODED_GROUPS], rotated[2];
-    uint2 scales;
+    uint4 pieces[PANELS + 1];
+    uint32_t scales[2];
 
-    __device__ explicit entry_quarter(const char *from) {
+    __device__ void load(const char *from, int half) {
         auto *entry = reinterpret_cast<const packed_entry *>(from);
         int quarter = threadIdx.x % 4;
-        scales = __ldca(reinterpret_cast<const uint2 *>(entry->scales));
+        scales[half] = __ldca(reinterpret_cast<const uint32_t *>(entry->scales) + half);
 #pragma unroll
-        for (int i = 0; i < CODED_GROUPS; i++)
-            codes[i] = __ldca(reinterpret_cast<const uint4 *>(entry->codes) + 4 * i + quarter);
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            rotated[i] = __ldca(reinterpret_cast<const uint4 *>(entry->rotated) + 2 * quarter + i);
+        for (int i = HALF * half; i < HALF + (HALF + 1) * half; i++)
+            pieces[i] = __ldca(i < CODED_GROUPS
+                                   ? reinterpret_cast<const uint4 *>(entry->codes) + 4 * i + quarter
+                                   : reinterpret_cast<const uint4 *>(entry->rotated) + 2 * quarter +
+                                         i - CODED_GROUPS);
     }
 
     __device__ slice unpack(int i) const {
         return i < CODED_GROUPS
-                   ? slice_of_codes(codes[i], (i < 4 ? scales.x : scales.y) >> 8 * (i % 4) & 0xff)
-                   : slice_of_bf16(rotated[0], rotated[1]);
+                   ? slice_of_codes(pieces[i], scales[i / HALF] >> 8 * (i % HALF) & 0xff)
+                   : slice_of_bf16(pieces[i], pieces[i + 1]);
     }
 };
 
-__device__ void run_loader(const sparse_attention_args &args, workspace &space) {
-    unsigned tiles = 0;
-    for (int row_index = blockIdx.x; row_index < args.batch.count; row_index += gridDim.x) {
-        entry_list list(args, row_index);
-        int length = used_places(list);
-        for (int first = 0, tile = LOOKED_UP; first < length; first += TILE, tile++, tiles++) {
-            if (tile == LOOKED_UP) {
-                look_up(list, space, first);
-                tile = 0;
-            }
-            // An empty place gets the row's own entry, and is masked.
-            const char *own = entry_at(args.cache, args.cache.fresh, row_index);
-            const char *const *found = space.found[tile];
-            entry_quarter upper(found[own_line()] ? found[own_line()] : own);
-            entry_quarter lower(found[own_line() + 8] ? found[own_line() + 8] : own);
-            uint32_t present =
-                __ballot_sync(ALL_LANES, found[own_warp() * 16 + threadIdx.x % 16] != nullptr);
-            int buffer = tiles % 2;
-            if (tiles >= 2)
-                wait_at(EMPTIED + buffer, 3 * WARPGROUP);
-            if (threadIdx.x % WARP == 0)
-                space.present[buffer][own_warp()] = present;
-            if (threadIdx.x % WARPGROUP == 0)
-                space.last[buffer] = first + TILE >= length;
+// Passes on `count` tiles that have been looked up. `sent` counts all that the block has had.
+__device__ void send_tiles(workspace &space, int count, uint32_t present, bool ends_row,
+                           unsigned &sent) {
+    entry_quarter quarters[2];
+    auto load = [&](int tile, int half) {
+        quarters[0].load(space.found[tile][own_line()], half);
+        quarters[1].load(space.found[tile][own_line() + 8], half);
+    };
+    load(0, 0);
+    load(0, 1);
+    for (int tile = 0; tile < count; tile++, sent++) {
+        int buffer = sent % 2;
+        if (sent >= 2)
+            wait_at(EMPTIED + buffer, 3 * WARPGROUP);
+        if (threadIdx.x % WARP == tile)
+            space.present[buffer][own_warp()] = present;
+        if (threadIdx.x % WARPGROUP == 0)
+            space.last[buffer] = ends_row && tile + 1 == count;
 #pragma unroll
-            for (int i = 0; i < PANELS; i++) {
-                store_slice(space.entries[buffer][i], own_line(), upper.unpack(i));
-                store_slice(space.entries[buffer][i], own_line() + 8, lower.unpack(i));
-                if (i % HALF == HALF - 1) {
-                    publish_shared();
-                    arrive_at((i < HALF ? HALF_FILLED : FILLED) + buffer, 2 * WARPGROUP);
-                }
-            }
+        for (int half = 0; half < 2; half++) {
+#pragma unroll
+            for (int i = 2 * HALF * half; i < 2 * HALF * (half + 1); i++)
+                store_slice(space.entries[buffer][i / 2], own_line() + i % 2 * 8,
+                            quarters[i % 2].unpack(i / 2));
+            arrive_at((half ? FILLED : HALF_FILLED) + buffer, 2 * WARPGROUP);
+            if (tile + 1 < count)
+                load(tile + 1, half);
         }
     }
-    for (unsigned tile = tiles - 2; tile < tiles; tile++)
+}
+
+__device__ void run_loader(const sparse_attention_args &args, workspace &space) {
+    unsigned sent = 0;
+    for (int row_index = blockIdx.x; row_index < args.batch.count; row_index += gridDim.x)
+        for (int first = 0, left = 1; left > 0; first += LOOKED_UP * TILE) {
+            entry_list list(args, row_index);
+            int tiles = __shfl_sync(ALL_LANES, CEIL_DIV(used_places(list) - first, TILE), 0);
+            uint32_t present = look_up(list, space, first);
+            left = tiles - LOOKED_UP;
+            send_tiles(space, min(tiles, LOOKED_UP), present, left <= 0, sent);
+        }
+    for (unsigned tile = sent - 2; tile < sent; tile++)
         wait_at(EMPTIED + tile % 2, 3 * WARPGROUP);
 }
 
 // The scorer.
 
 // Starts to copy the warp's heads as they are, and asks L2 for those of the row after.
-__device__ void fetch_queries(const sparse_attention_args &args, workspace &space, int row_index) {
-    int lane = threadIdx.x % WARP, heads = head_count(args);
-    if (row_index >= args.batch.count)
+__device__ void fetch_queries(const wide_job &job, workspace &space, int row_index) {
+    const sparse_attention_args &args = job.args;
+    int warp = __shfl_sync(ALL_LANES, own_warp(), 0), next = row_index + gridDim.x;
+    if (row_index >= args.batch.count || !is_elected())
         return;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        int head = own_warp() * 16 + 4 * i + lane / 8;
-        const uint16_t *from =
-            heads_of(args.queries, row_index) + min(head, heads - 1) * ENTRY_DIM + lane % 8 * 8;
-        uint32_t to = shared_address(&space.queries[0].chunk(head, lane % 8));
-#pragma unroll
-        for (int j = 0; j < PANELS; j++)
-            copy_async<16>(to + j * sizeof(panel), from + 64 * j);
-    }
-    commit_copies();
-    if (int next = row_index + gridDim.x; threadIdx.x % WARPGROUP == 0 && next < args.batch.count)
-        prefetch_to_l2(heads_of(args.queries, next), heads * ENTRY_DIM * sizeof(uint16_t));
+    int panels = has_heads(job, warp) ? PANELS : 0;
+    space.queries_copied[warp].arrive_expecting(panels * WARP_LINES * LINE_BYTES);
+#pragma unroll 1
+    for (int i = 0; i < panels; i++)
+        copy_box(shared_address(space.queries[i].chunks[warp * WARP_LINES]),
+                 box_of(job, args.queries, row_index, warp, i), space.queries_copied[warp],
+                 evict_first_policy());
+    int first = blockIdx.y * WIDE_HEADS * ENTRY_DIM;
+    if (warp == 0 && next < args.batch.count)
+        prefetch_to_l2(row_of(args.queries, next) + first,
+                       min(args.queries.width - first, WIDE_HEADS * ENTRY_DIM) * sizeof(uint16_t));
 }
 
-// Turns the copied heads into slices, in place, and gives the scales of the thread's two.
+// Turns the copied heads into slices, in place, and gives the scales of the thread's two. The loops
+// stay rolled so that the whole kernel nearly fits in the instruction cache.
 __device__ void prepare_queries(workspace &space, const float2 *turns, float epsilon,
                                 float (&scales)[2]) {
     int t = threadIdx.x % 4;
     float2 squares[2] = {};
-    wait_for_copies<0>();
-    __syncwarp();
     auto chunk = [&](int panel_index, int i) {
         return space.queries[panel_index].chunk(own_line() + 8 * (i / 2), 2 * t + i % 2);
     };
     uint4 next[] = {chunk(0, 0), chunk(0, 1), chunk(0, 2), chunk(0, 3)};
-#pragma unroll
-    for (int j = 0; j < PANELS; j++)
+#pragma unroll 1
+    for (int j = 0; j < CODED_GROUPS; j++)
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            uint4 low = next[2 * i], high = next[2 * i + 1];
-            if (j + 1 < PANELS) {
-                next[2 * i] = chunk(j + 1, 2 * i);
-                next[2 * i + 1] = chunk(j + 1, 2 * i + 1);
-            }
-            store_slice(space.queries[j], own_line() + 8 * i,
-                        j < CODED_GROUPS
-                            ? slice_of_query<false>(low, high, nullptr, squares[i])
-                            : slice_of_query<true>(low, high, turns + 8 * t, squares[i]));
+            slice made = slice_of_query(next[2 * i], next[2 * i + 1], squares[i]);
+            next[2 * i] = chunk(j + 1, 2 * i);
+            next[2 * i + 1] = chunk(j + 1, 2 * i + 1);
+            store_slice(space.queries[j], own_line() + 8 * i, made);
         }
 #pragma unroll
-    for (int i = 0; i < 2; i++)
+    for (int i = 0; i < 2; i++) {
+        store_slice(space.queries[CODED_GROUPS], own_line() + 8 * i,
+                    slice_of_bf16(next[2 * i], next[2 * i + 1], [&](float2 pair, int j) {
+                        return rotate_back(add_squares(squares[i], pair),
+                                           {turns[8 * t + j].x, -turns[8 * t + j].y});
+                    }));
         scales[i] = logit_scale(warp_sum<4>(squares[i].x + squares[i].y), epsilon);
-    publish_shared();
-    wait_at(QUERIES, WARPGROUP);
+    }
 }
 
+// The barriers also gather the queries. The fence is on this side of them because in the loader it
+// would wait for the loads in flight.
 __device__ void make_logits(const workspace &space, int buffer, panel_sums &logits) {
+    uint64_t queries = space.queries[0].columns(0), entries = space.entries[buffer][0].columns(0);
     pin(logits);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         wait_at((half ? FILLED : HALF_FILLED) + buffer, 2 * WARPGROUP);
+        publish_shared();
         begin_multiplying();
 #pragma unroll
         for (int i = 4 * HALF * half; i < 4 * HALF * (half + 1); i++)
-            multiply_panels(logits, space.queries[i / 4].columns(i % 4),
-                            space.entries[buffer][i / 4].columns(i % 4), i > 0);
+            multiply_panels(logits, advance(queries, i / 4, i % 4), advance(entries, i / 4, i % 4),
+                            i > 0);
     }
     finish_multiplying();
     pin(logits);
@@ -240,7 +268,7 @@ struct head_softmax {
     __device__ void weigh(workspace &space, int buffer, bool last, panel_sums &logits) {
         int lane = threadIdx.x % WARP;
         uint64_t present = *reinterpret_cast<const uint64_t *>(space.present[buffer]);
-        if (~present) {
+        if (__any_sync(ALL_LANES, ~present != 0)) {
             present >>= 2 * (lane % 4);
 #pragma unroll
             for (int i = 0; i < 32; i++)
@@ -265,45 +293,53 @@ struct head_softmax {
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             const float *eight = logits + 8 * step;
-            store_fragments(shared_address(&space.probabilities[buffer].chunk(
-                                own_warp() * 16 + lane % 16, 2 * step + lane / 16)),
-                            {pack_f16(eight[0], eight[1]), pack_f16(eight[2], eight[3]),
-                             pack_f16(eight[4], eight[5]), pack_f16(eight[6], eight[7])});
+            space.probabilities[buffer][step][threadIdx.x % WARPGROUP] = {
+                pack_f16(eight[0], eight[1]), pack_f16(eight[2], eight[3]),
+                pack_f16(eight[4], eight[5]), pack_f16(eight[6], eight[7])};
         }
+        float inverses[2] = {};
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
+        for (int i = 0; i < 2; i++)
             totals[i] = totals[i] * kept[i] + (sums[2 * i] + sums[2 * i + 1]);
-            float inverse = last ? __fdividef(1, warp_sum<4>(totals[i])) : 0;
-            if (lane % 4 == 0)
-                space.factors[buffer][own_line() + 8 * i] = {kept[i], inverse};
-        }
-        publish_shared();
+        if (last)
+#pragma unroll
+            for (int i = 0; i < 2; i++)
+                inverses[i] = fast_inverse(warp_sum<4>(totals[i]));
+        space.factors[buffer][threadIdx.x % WARPGROUP] = {kept[0], kept[1], inverses[0],
+                                                          inverses[1]};
         arrive_at(WEIGHED + buffer, 3 * WARPGROUP);
     }
 };
 
-__device__ void run_scorer(const sparse_attention_args &args, workspace &space) {
-    int lane = threadIdx.x % WARP, buffer = 0, turned = 0;
-    fetch_queries(args, space, blockIdx.x);
-    for (int row_index = blockIdx.x; row_index < args.batch.count; row_index += gridDim.x) {
-        head_softmax softmax;
+__device__ void run_scorer(const wide_job &job, workspace &space) {
+    const sparse_attention_args &args = job.args;
+    int lane = threadIdx.x % WARP, buffer = 0, position = args.batch.rows[blockIdx.x].position;
+    fetch_queries(job, space, blockIdx.x);
+    float frequency = args.cache.frequencies[lane], sinks[2];
 #pragma unroll
-        for (int i = 0; i < 2; i++) { // the sink is the first logit
-            int head = blockIdx.y * WIDE_HEADS + min(own_line() + 8 * i, head_count(args) - 1);
-            softmax.references[i] = fmaxf(LOG2_E * args.sinks[head], NO_LOGIT);
-            softmax.totals[i] = lane % 4 == 0;
-        }
-        float2 *turns = space.turns[turned][own_warp()];
-        turns[lane] = turn_by(args.batch.rows[row_index].position, args.cache.frequencies[lane]);
-        turned = (turned + 1) % TURNED_ROWS;
+    for (int i = 0; i < 2; i++) {
+        int head =
+            min(blockIdx.y * WIDE_HEADS + own_line() + 8 * i, args.queries.width / ENTRY_DIM - 1);
+        sinks[i] = fmaxf(LOG2_E * args.sinks[head], NO_LOGIT);
+    }
+    for (int row_index = blockIdx.x, done = 0; row_index < args.batch.count;
+         row_index += gridDim.x, done++) {
+        float first_weight = lane % 4 == 0; // the sink's
+        head_softmax softmax = {{}, {sinks[0], sinks[1]}, {first_weight, first_weight}};
+        float2 *turns = space.turns[done % TURNED_ROWS][own_warp()];
+        turns[lane] = turn_by(position, frequency);
+        position = args.batch.rows[min(row_index + gridDim.x, args.batch.count - 1)].position;
+        __syncwarp();
+        space.queries_copied[own_warp()].wait(done % 2);
         prepare_queries(space, turns, args.cache.epsilon, softmax.scales);
         panel_sums logits = {};
         for (bool last = false; !last; buffer ^= 1) {
-            make_logits(space, buffer, logits);
-            last = space.last[buffer];
+            make_logits(space, __shfl_sync(ALL_LANES, buffer, 0), logits);
+            last = __any_sync(ALL_LANES, space.last[buffer]);
             if (last) {
                 wait_at(QUERIES, WARPGROUP);
-                fetch_queries(args, space, row_index + gridDim.x);
+                fetch_queries(job, space, row_index + gridDim.x);
+                __syncwarp();
             }
             softmax.weigh(space, buffer, last, logits);
         }
@@ -314,80 +350,101 @@ __device__ void run_scorer(const sparse_attention_args &args, workspace &space) 
 
 using half_sums = float[2][64];
 
-template <bool Second>
-__device__ void write_head(const half_sums &sums, int lower, float scale, const float2 *turns,
-                           uint2 *output) {
+// The output leaves through the panels that the adder has just read, as stores to global memory
+// would hold up every warp's use of shared memory.
+__device__ void write_output(const wide_job &job, int row_index, int half, half_sums &sums,
+                             float4 factors, const float2 *turns, panel *panels) {
+    int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, own_warp(), 0);
+    if (half)
 #pragma unroll
-    for (int chunk = 0; chunk < 8 * HALF; chunk += 2) {
-        auto pair = [&](int odd) {
-            const float *two = &sums[chunk / 16][4 * (chunk % 16 + odd) + 2 * lower];
-            float2 value = {scale * two[0], scale * two[1]};
-            if (Second && chunk / 8 == HALF - 1)
-                value = rotate_back(value, turns[4 * (chunk % 8) + 2 * (threadIdx.x % 4) + odd]);
-            return pack_bf16(value.x, value.y);
-        };
-        output[2 * chunk] = {pair(0), pair(1)};
+        for (int i = 32; i < 64; i += 2) {
+            float2 pair =
+                rotate_back({sums[1][i], sums[1][i + 1]}, turns[(i - 32) / 4 * 4 + lane % 4]);
+            sums[1][i] = pair.x;
+            sums[1][i + 1] = pair.y;
+        }
+    wait_at(ADDED + half, WARPGROUP);
+#pragma unroll
+    for (int i = 0; i < HALF; i++) {
+#pragma unroll
+        for (int step = 0; step < 4; step++) {
+            auto pair = [&](int j) {
+                const float *two = &sums[i / 2][i % 2 * 32 + 8 * step + 2 * j];
+                float scale = j % 2 ? factors.w : factors.z;
+                return pack_bf16(scale * two[0], scale * two[1]);
+            };
+            store_fragments(shared_address(&panels[i].chunk(warp * WARP_LINES + lane % 16,
+                                                            2 * step + lane / 16)),
+                            {pair(0), pair(1), pair(2), pair(3)});
+        }
+        publish_shared();
+        __syncwarp();
+        if (has_heads(job, warp) && is_elected())
+            store_box(box_of(job, job.args.output, row_index, warp, half * HALF + i),
+                      panels[i].chunks[warp * WARP_LINES]);
     }
+    finish_storing();
+    __syncwarp();
 }
 
-template <bool Second>
-__device__ void run_adder(const sparse_attention_args &args, workspace &space) {
-    int buffer = 0, turned = 0;
-    for (int row_index = blockIdx.x; row_index < args.batch.count; row_index += gridDim.x) {
+__device__ void run_adder(const wide_job &job, workspace &space, int half) {
+    int thread = threadIdx.x % WARPGROUP, buffer = 0;
+    for (int row_index = blockIdx.x, done = 0; row_index < job.args.batch.count;
+         row_index += gridDim.x, done++) {
         half_sums sums = {};
-        float2 factors[2];
         for (bool last = false; !last; buffer ^= 1) {
+            panel *values = space.entries[buffer] + half * HALF;
             wait_at(WEIGHED + buffer, 3 * WARPGROUP);
-            last = space.last[buffer];
-            factors[0] = space.factors[buffer][own_line()];
-            factors[1] = space.factors[buffer][own_line() + 8];
-            if (__any_sync(ALL_LANES, factors[0].x != 1 || factors[1].x != 1))
+            last = __any_sync(ALL_LANES, space.last[buffer]);
+            float4 factors = space.factors[buffer][thread];
+            if (__any_sync(ALL_LANES, factors.x != 1 || factors.y != 1))
 #pragma unroll
                 for (int i = 0; i < 32 * HALF; i++)
-                    sums[i / 64][i % 64] *= factors[i / 2 % 2].x;
-            pin(sums[0]);
-            pin(sums[1]);
-            begin_multiplying();
+                    sums[i / 64][i % 64] *= i / 2 % 2 ? factors.y : factors.x;
+                    // There are registers for half of the probabilities; the other adder fills the
+                    // pause.
 #pragma unroll
-            for (int i = 0; i < 2 * STEPS; i++)
-                multiply_two_panels(sums[i % 2], space.probabilities[buffer].columns(i / 2),
-                                    space.entries[buffer][Second * HALF + i % 2 * 2].rows(i / 2));
-            finish_multiplying();
-            pin(sums[0]);
-            pin(sums[1]);
+            for (int step = 0; step < STEPS; step += 2) {
+                uint4 probabilities[] = {space.probabilities[buffer][step][thread],
+                                         space.probabilities[buffer][step + 1][thread]};
+                pin(probabilities[0]), pin(probabilities[1]), pin(sums[0]), pin(sums[1]);
+                begin_multiplying();
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    multiply_two_panels(sums[i % 2], probabilities[i / 2],
+                                        values[i % 2 * 2].rows(step + i / 2));
+                finish_multiplying();
+                pin(sums[0]), pin(sums[1]);
+            }
+            if (last)
+                write_output(job, row_index, half, sums, space.factors[buffer][thread],
+                             space.turns[done % TURNED_ROWS][own_warp()], values);
             arrive_at(EMPTIED + buffer, 3 * WARPGROUP);
         }
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-            if (int head = own_line() + 8 * i; head < head_count(args))
-                write_head<Second>(sums, i, factors[i].y, space.turns[turned][own_warp()],
-                                   reinterpret_cast<uint2 *>(heads_of(args.output, row_index) +
-                                                             head * ENTRY_DIM +
-                                                             Second * ENTRY_DIM / 2) +
-                                       threadIdx.x % 4);
-        turned = (turned + 1) % TURNED_ROWS;
     }
 }
 
 __global__ void __launch_bounds__(THREADS, 1)
-    attend_sparse_wide(const __grid_constant__ sparse_attention_args args) {
+    attend_sparse_wide(const __grid_constant__ wide_job job) {
     extern __shared__ workspace spaces[];
     start_next();
+    if (threadIdx.x < WARPGROUP / WARP) {
+        spaces[0].queries_copied[threadIdx.x].init(1);
+        publish_barriers();
+    }
+    __syncthreads();
     wait_for_inputs();
     // The four share the 4 * 128 registers a thread that the block starts with.
     int warpgroup = warpgroup_index();
-    if (warpgroup == 0) {
-        raise_registers<160>();
-        run_adder<false>(args, spaces[0]);
-    } else if (warpgroup == 1) {
-        raise_registers<160>();
-        run_adder<true>(args, spaces[0]);
+    if (warpgroup < 2) {
+        raise_registers<168>();
+        run_adder(job, spaces[0], warpgroup);
     } else if (warpgroup == 2) {
-        lower_registers<80>();
-        run_scorer(args, spaces[0]);
+        lower_registers<72>();
+        run_scorer(job, spaces[0]);
     } else {
-        lower_registers<112>();
-        run_loader(args, spaces[0]);
+        lower_registers<104>();
+        run_loader(job.args, spaces[0]);
     }
 }
 
@@ -396,5 +453,8 @@ __global__ void __launch_bounds__(THREADS, 1)
 void wide_sparse_attention(device *dev, const sparse_attention_args &args) {
     int groups = CEIL_DIV(args.queries.width / ENTRY_DIM, WIDE_HEADS);
     int blocks = MIN(args.batch.count, MAX(multiprocessors(dev) / groups, 1));
-    launch(dev, attend_sparse_wide, {dim3(blocks, groups), THREADS, sizeof(workspace)}, args);
+    wide_job job = {
+        map_of_shape(dev, args.queries.width / ENTRY_DIM, ENTRY_DIM * sizeof(uint16_t), WARP_LINES),
+        args};
+    launch(dev, attend_sparse_wide, {dim3(blocks, groups), THREADS, sizeof(workspace)}, job);
 }

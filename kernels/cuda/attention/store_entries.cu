@@ -48,16 +48,27 @@ __device__ void commit_inputs(const compressor &source, int ratio, batch_row row
         }
 }
 
+constexpr int AT_ONCE = 6; // candidates
+
 // One channel's softmax-weighted mean, so far.
 struct pooled_channel {
     float peak = NO_LOGIT, total = 0, sum = 0;
 
-    __device__ void add(float gate, float value) {
-        float smaller = expf(-fabsf(gate - peak));
-        float kept = gate > peak ? smaller : 1.0f, weight = gate > peak ? 1.0f : smaller;
-        peak = fmaxf(peak, gate);
-        total = total * kept + weight;
-        sum = sum * kept + weight * value;
+    __device__ void add(const float (&gates)[AT_ONCE], const float (&values)[AT_ONCE]) {
+        float highest = peak;
+#pragma unroll
+        for (float gate : gates)
+            highest = fmaxf(highest, gate);
+        float kept = fast_exp2(LOG2_E * (peak - highest));
+        peak = highest;
+        total *= kept;
+        sum *= kept;
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            float weight = fast_exp2(LOG2_E * (gates[i] - peak));
+            total += weight;
+            sum += weight * values[i];
+        }
     }
 };
 
@@ -70,36 +81,48 @@ struct pool {
 
     // Adds positions first .. end - 1, which are all in the step or all in the ring.
     __device__ void add(int first, int end, bool in_step) {
-        constexpr int AT_ONCE = 6;
         int quads = source.values.width / 4;
         for (; first < end; first += AT_ONCE) {
-            float4 values[AT_ONCE], gates[AT_ONCE], biases[AT_ONCE];
+            float values[4][AT_ONCE], gates[4][AT_ONCE];
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
-                int position = first + i, distance = row.position - position;
-                if (position >= end)
-                    break;
+                int position = min(first + i, end - 1), distance = row.position - position;
                 bool second_half = ratio == OVERLAP_RATIO && distance < OVERLAP_RATIO;
                 int quad = threadIdx.x + (second_half ? width / 4 : 0);
                 const float4 *ring = ring_inputs(source, ratio, row.slot, position);
-                values[i] = __ldcg(
-                    quad + (in_step ? step_inputs(source.values, row_index - distance) : ring));
-                gates[i] = __ldcg(quad + (in_step ? step_inputs(source.gates, row_index - distance)
+                float4 value = {}, gate = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, bias = {};
+                if (first + i < end) {
+                    value = __ldcg(
+                        quad + (in_step ? step_inputs(source.values, row_index - distance) : ring));
+                    gate = __ldcg(quad + (in_step ? step_inputs(source.gates, row_index - distance)
                                                   : ring + quads));
-                biases[i] = __ldg(reinterpret_cast<const float4 *>(source.position_bias) +
-                                  (position & (ratio - 1)) * quads + quad);
+                    bias = __ldg(reinterpret_cast<const float4 *>(source.position_bias) +
+                                 (position & (ratio - 1)) * quads + quad);
+                }
+                gate = gate + bias;
+#pragma unroll
+                for (int j = 0; j < 4; j++) {
+                    values[j][i] = (&value.x)[j];
+                    gates[j][i] = (&gate.x)[j];
+                }
             }
 #pragma unroll
-            for (int i = 0; i < AT_ONCE; i++) {
-                if (first + i >= end)
-                    break;
-                float4 gate = gates[i] + biases[i];
-                channels[0].add(gate.x, values[i].x);
-                channels[1].add(gate.y, values[i].y);
-                channels[2].add(gate.z, values[i].z);
-                channels[3].add(gate.w, values[i].w);
-            }
+            for (int j = 0; j < 4; j++)
+                channels[j].add(gates[j], values[j]);
         }
+    }
+
+    // Asks L2 for the candidates, a position to a thread, as one block would read them too slowly.
+    __device__ void prefetch(int first, int end, bool in_step) const {
+        int position = first + threadIdx.x, bytes = sizeof(float) * source.values.width;
+        if (position >= end)
+            return;
+        const float4 *ring = ring_inputs(source, ratio, row.slot, position);
+        int from = row_index - (row.position - position);
+        prefetch_to_l2(in_step ? step_inputs(source.values, from) : ring, bytes);
+        prefetch_to_l2(in_step ? step_inputs(source.gates, from) : ring + bytes / 16, bytes);
+        prefetch_to_l2(source.position_bias + (position & (ratio - 1)) * source.values.width,
+                       bytes);
     }
 
     __device__ float4 mean() const {
@@ -108,32 +131,30 @@ struct pool {
     }
 };
 
-// The whole block writes the entry to `first` and, unless it is null, to `second`.
+// The whole block writes the entry to both places, which may be the same.
 __device__ void write_entry(bool packed, float4 v, char *first, char *second) {
-    int quad = threadIdx.x;
-    float scale = e4m3_group_scale(warp_max<KV8_GROUP / 4>(
-        fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)))));
-    float4 scaled = e8m0_decode(254 - e8m0_encode(scale)) * v;
-    auto write = [&](char *to) {
-        auto *entry = reinterpret_cast<packed_entry *>(to);
-        if (!packed) {
-            reinterpret_cast<float4 *>(to)[quad] = v;
-        } else if (quad < CODED_DIM / 4) {
-            reinterpret_cast<uint32_t *>(entry->codes)[quad] =
-                pack_e4m3(scaled.x, scaled.y) | (uint32_t)pack_e4m3(scaled.z, scaled.w) << 16;
-            if (quad % (KV8_GROUP / 4) == 0)
-                entry->scales[quad / (KV8_GROUP / 4)] = e8m0_encode(scale);
-        } else {
-            int index = quad - CODED_DIM / 4;
-            reinterpret_cast<uint2 *>(entry->rotated)[index] = {pack_bf16(v.x, v.y),
-                                                                pack_bf16(v.z, v.w)};
-            if (CODED_GROUPS + index < (int)sizeof entry->scales)
-                entry->scales[CODED_GROUPS + index] = 0;
-        }
-    };
-    write(first);
-    if (second)
-        write(second);
+    int quad = threadIdx.x, index = quad - CODED_DIM / 4;
+    if (!packed) {
+        reinterpret_cast<float4 *>(first)[quad] = reinterpret_cast<float4 *>(second)[quad] = v;
+        return;
+    }
+    packed_entry *one = reinterpret_cast<packed_entry *>(first),
+                 *other = reinterpret_cast<packed_entry *>(second);
+    if (index >= 0)
+        reinterpret_cast<uint2 *>(one->rotated)[index] = reinterpret_cast<uint2 *>(
+            other->rotated)[index] = {pack_bf16(v.x, v.y), pack_bf16(v.z, v.w)};
+    float peak = warp_max<KV8_GROUP / 4>(
+        fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
+    // e4m3_group_scale's code without its division: E4M3_MAX is 1.75 * 2^8.
+    uint32_t scale = (__float_as_uint(fmaxf(peak, 1e-4f)) + 0x1fffff >> 23) - 8;
+    v = e8m0_decode(254 - scale) * v;
+    if (index < 0)
+        reinterpret_cast<uint32_t *>(one->codes)[quad] =
+            reinterpret_cast<uint32_t *>(other->codes)[quad] =
+                pack_e4m3(v.x, v.y) | (uint32_t)pack_e4m3(v.z, v.w) << 16;
+    int place = index < 0 ? quad / (KV8_GROUP / 4) : CODED_GROUPS + index;
+    if (index < 0 ? quad % (KV8_GROUP / 4) == 0 : place < (int)sizeof one->scales)
+        one->scales[place] = other->scales[place] = index < 0 ? scale : 0;
 }
 
 // By one warp.
@@ -157,11 +178,19 @@ __device__ void store_window_entry(const store_entries_args &args, batch_row row
     const sparse_cache &cache = args.cache;
     float4 gain = reinterpret_cast<const float4 *>(args.gain)[threadIdx.x];
     quad_turn turn(cache, row.position, 4 * threadIdx.x, ENTRY_DIM);
+    const float4 *latent = step_inputs(args.latent, blockIdx.x);
+    char *fresh = entry_at(cache, cache.fresh, blockIdx.x);
+    char *in_ring = commit ? window_entry(cache, row.slot, row.position) : fresh;
+    settle(latent), settle(fresh), settle(in_ring);
     wait_for_inputs();
-    float4 v = step_inputs(args.latent, blockIdx.x)[threadIdx.x];
-    v = inverse_rms(block_sum(dot(v, v)), ENTRY_DIM, cache.epsilon) * v * gain;
-    write_entry(cache.packed, turn.forwards(v), entry_at(cache, cache.fresh, blockIdx.x),
-                commit ? window_entry(cache, row.slot, row.position) : nullptr);
+    // Every warp reads the whole row, which is quicker than adding up their shares.
+    float4 v = latent[threadIdx.x];
+    float squares = 0;
+#pragma unroll
+    for (int first = 0; first < THREADS; first += WARP)
+        squares += dot(latent[first + threadIdx.x % WARP], latent[first + threadIdx.x % WARP]);
+    v = inverse_rms(warp_sum(squares), ENTRY_DIM, cache.epsilon) * v * gain;
+    write_entry(cache.packed, turn.forwards(v), fresh, in_ring);
 }
 
 // For a row that completes an entry. An index key needs only the first warp.
@@ -170,9 +199,11 @@ __device__ void compress(const store_entries_args &args, const compressor &sourc
     const sparse_cache &cache = args.cache;
     int ratio = cache.ratio, width = is_index ? INDEX_DIM : ENTRY_DIM;
     int index = complete_entries(cache, row.position) - 1;
+    size_t page = load_page(args.batch, row.slot, row.position / SPARSE_PAGE_TOKENS);
+    int shift = page_shift(cache);
     char *to = is_index
-                   ? index_page(cache, load_page(args.batch, row.slot, index / INDEX_PAGE_KEYS))
-                   : compressed_entry(args.batch, cache, row.slot, index);
+                   ? index_page(cache, page)
+                   : entry_at(cache, source.pages, (page << shift) + (index & ((1 << shift) - 1)));
     float4 gain = reinterpret_cast<const float4 *>(source.gain)[threadIdx.x];
     quad_turn turn(cache, index * ratio, 4 * threadIdx.x, width);
 
@@ -184,6 +215,8 @@ __device__ void compress(const store_entries_args &args, const compressor &sourc
     for (int in_step = 0; in_step < 2; in_step++) {
         if (in_step)
             wait_for_inputs();
+        if (ratio > AT_ONCE)
+            candidates.prefetch(in_step ? step_start : first, in_step ? end : step_start, in_step);
         candidates.add(in_step ? step_start : first, in_step ? end : step_start, in_step);
     }
     float4 v = candidates.mean();
@@ -192,7 +225,7 @@ __device__ void compress(const store_entries_args &args, const compressor &sourc
     if (is_index)
         write_index_key(cache.packed, v, to, index % INDEX_PAGE_KEYS);
     else
-        write_entry(cache.packed, v, to, nullptr);
+        write_entry(cache.packed, v, to, to);
 }
 
 // With `commit`, blockIdx.y goes on past the parts, to one more block for each compressor's ring.
@@ -214,8 +247,6 @@ __global__ void __launch_bounds__(THREADS, 4)
     } else if (((row.position + 1) & (cache.ratio - 1)) == 0 &&
                (part == ATTENTION_PART || threadIdx.x < WARP)) {
         compress(args, source, row, part == INDEX_PART);
-    } else {
-        wait_for_inputs();
     }
 }
 

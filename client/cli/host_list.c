@@ -21,7 +21,7 @@ static const char BYTE_ORDER_MARK[] = "\xef\xbb\xbf";
 
 static bool is_host_name(const char *name, size_t length) {
     for (size_t index = 0; index < length; index++)
-        if (!isalnum((unsigned char)name[index]) && (index == 0 || !strchr("-._@", name[index])))
+        if (!isalnum((unsigned char)name[index]) && (index == 0 || !strchr("-._", name[index])))
             return false;
     return true;
 }
@@ -65,6 +65,9 @@ static shoal_status parse_line(const char *line, host_list *hosts) {
     host_entry host = {0};
     if (length == 0)
         return SHOAL_OK;
+    if (memchr(line, '@', length))
+        return FAIL(SHOAL_INVALID_ARGUMENT, "'%.*s' names a user, who belongs in ~/.ssh/config",
+                    (int)MIN(length, 60), line);
     if (length >= sizeof host.name || !is_host_name(line, length))
         return FAIL(SHOAL_INVALID_ARGUMENT, "'%.*s' is not a host's name; write HOST slots=N",
                     (int)MIN(length, 60), line);

@@ -13,7 +13,7 @@ typedef struct host_entry {
 
 typedef ARRAY(host_entry) host_list;
 
-// Lines of `[USER@]HOST [slots=N] [max_slots=N]`, with comments after `#`. A host that is named
+// Lines of `HOST [slots=N] [max_slots=N]`, with comments after `#`. A host that is named
 // again adds to its slots. Shoal reads this itself, to deal hosts out to groups, and because mpirun
 // misreads a file that was saved on Windows.
 shoal_status host_list_read(const char *path, host_list *hosts);

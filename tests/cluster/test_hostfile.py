@@ -73,11 +73,12 @@ def test_a_limit_on_slots_is_kept(commands):
         (b"a slots=4,5\n", "line 1: 'slots=4,5'"),
         (b"\r\n\r\na:4\r\n", "line 3: 'a:4' is not a host's name"),
         (b"-oProxyCommand\n", "is not a host's name"),
+        (b"alice@a\n", "~/.ssh/config"),
         (b"# none yet\n", "names no host"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
         (b"a\n" * (1 << 20), "larger than 1 MiB"),
     ],
-    ids=["word", "zero", "comma", "colon", "option", "empty", "utf-16", "huge"],
+    ids=["word", "zero", "comma", "colon", "option", "user", "empty", "utf-16", "huge"],
 )
 def test_what_cannot_be_read(tiny_llama, tmp_path, content, cause):
     (tmp_path / "hosts").write_bytes(content)

@@ -105,9 +105,12 @@ def prefill(session: Session) -> None:
     """Prompts of 8,192 tokens, one at a time."""
     cluster, tokens = whole_v4(session), session.tokens(8 * K)
     timed = bench(cluster, *lengths(tokens, 1), "--requests", 3)
-    ms = session.results["prefill"] = timed["first_token_ms"]["p50"]
+    ms = timed["first_token_ms"]["p50"]
     rank, _ = profiled(session, cluster, "prefill", [], lengths(tokens, 1))
-    floor = rank["prefill"]["floor_ms"] * rank["prefill"]["steps"]
+    steps = rank["prefill"]
+    floor = steps["floor_ms"] * steps["steps"]
+    # The GPU's time alone: a request's way to it would flatter `streams`, which hides that.
+    session.results["prefill"] = steps["ms"] * steps["steps"]
     measured = (
         f"{1e3 * tokens / ms:,.0f} tokens/s: {ms:.1f} ms to the first token, floor {floor:.1f}"
     )

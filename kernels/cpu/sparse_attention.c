@@ -51,7 +51,7 @@ static void add_all_entries(const sparse_job *job, head_block *block, int row) {
                                      : window_entry(cache, own.slot, own.position - behind));
 
     int complete = cache->ratio ? (own.position + 1) / cache->ratio : 0;
-    for (int i = 0; i < (args->picks ? args->pick_count : complete); i++) {
+    for (int i = 0; i < (args->picks ? MIN(args->pick_count, complete) : complete); i++) {
         int entry = args->picks ? args->picks[(size_t)row * args->pick_count + i] : i;
         if (entry >= 0 && entry < complete)
             add_entry(job, block, compressed_entry(cache, &args->batch, own.slot, entry));

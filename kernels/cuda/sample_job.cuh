@@ -54,15 +54,26 @@ template <typename Visitor>
 __device__ __forceinline__ void for_chunk(const sample_job &job, int index, int chunk,
                                           uint32_t least, Visitor visit) {
     int first = chunk * CHUNK + threadIdx.x % WARP, last = job.args.vocab_size - 1;
-    uint32_t reaching = 0;
+    // A first sieve, which lets NaN through.
+    float bound = value_of(standing{least} << 32);
+    uint32_t sieved = 0;
+    auto sieve = [&](auto address) {
 #pragma unroll
-    for (int i = 0; i < CHUNK / WARP; i++) {
-        float logit = *logit_address(job, index, min(first + i * WARP, last));
-        reaching |= (uint32_t)((first + i * WARP <= last) & (ordered_key(logit) >= least)) << i;
-    }
-    for (; reaching; reaching &= reaching - 1) {
-        int token = first + (__ffs(reaching) - 1) * WARP;
-        visit(*logit_address(job, index, token), token);
+        for (int i = 0; i < CHUNK / WARP; i++)
+            sieved |= (uint32_t) !(*address(i) < bound) << i;
+    };
+    const float *start = logit_address(job, index, chunk * CHUNK);
+    if (logit_address(job, index, min((chunk + 1) * CHUNK - 1, last)) == start + CHUNK - 1 &&
+        (chunk + 1) * CHUNK - 1 <= last)
+        sieve([&](int i) { return start + threadIdx.x % WARP + i * WARP; });
+    else
+        sieve([&](int i) { return logit_address(job, index, min(first + i * WARP, last)); });
+    for (; sieved; sieved &= sieved - 1) {
+        int token = first + (__ffs(sieved) - 1) * WARP;
+        if (token > last)
+            break;
+        if (float logit = *logit_address(job, index, token); ordered_key(logit) >= least)
+            visit(logit, token);
     }
 }
 

@@ -117,6 +117,7 @@ typedef struct sparse_attention_args {
     tensor queries; // heads * ENTRY_DIM
     const float *sinks;
     int pick_count;
-    const int32_t *picks; // or NULL; -1 is no entry
+    // Or NULL. -1 is no entry, and a row has no more picks than complete entries.
+    const int32_t *picks;
     tensor output;
 } sparse_attention_args;

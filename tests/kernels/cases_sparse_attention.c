@@ -267,7 +267,7 @@ static void add_compressed_entries(sparse_trial *s) {
         }
 }
 
-// Imposed picks have holes anywhere.
+// Imposed picks have holes anywhere, and entries in places that must not be read.
 static const int32_t *random_picks(const sparse_trial *s) {
     int length = s->shape->pick_count;
     int32_t *picks = blank_buffer(s->t, sizeof(int32_t) * s->host->count * length);
@@ -404,6 +404,11 @@ static const batch_plan drafts = {
 // More rows than SMs, and at this limit more than one slab of scores.
 static const batch_plan many = {
     "many", {{2303, 1}, {66, 1}, {255, 1}, {5, 1}}, .repeats = 35, .padding = 4, .limit = LIMIT};
+static const batch_plan dozens = {"dozens",
+                                  {{2303, 1}, {3, 1}, {700, 1}, {255, 1}, {1500, 1}},
+                                  .repeats = 10,
+                                  .padding = 3,
+                                  .limit = LIMIT};
 static const batch_plan ragged = {
     "ragged", {{0, 140}, {2001, 301}, {639, 1}, {126, 9}, {3, 2}}, .padding = 3};
 static const batch_plan distant = {
@@ -418,8 +423,9 @@ static const batch_plan past_8k = {"1x8.3K", .runs = {{8501, 1}}, .limit = LIMIT
 static const batch_plan one_128k = {"1x128K", .runs = {{131071, 1}}, .limit = LIMIT};
 static const batch_plan one_1m = {"1x1M", .runs = {{LIMIT - 1, 1}}, .limit = LIMIT};
 static const batch_plan batch_8 = {"8x8K", {{8191, 1}}, .repeats = 7, .limit = LIMIT};
-static const batch_plan batch_32 = {"32x4K", {{4095, 1}}, .repeats = 31, .limit = LIMIT};
-static const batch_plan batch_64 = {"64x4K", {{4095, 1}}, .repeats = 63, .limit = LIMIT};
+static const batch_plan batch_16 = {"16x8K", {{8191, 1}}, .repeats = 15, .limit = LIMIT};
+static const batch_plan batch_32 = {"32x8K", {{8191, 1}}, .repeats = 31, .limit = LIMIT};
+static const batch_plan batch_64 = {"64x8K", {{8191, 1}}, .repeats = 63, .limit = LIMIT};
 static const batch_plan prefill = {"prefill-2K@6K", .runs = {{6144, 2048}}};
 static const batch_plan late_prefill = {"prefill-512@512K", .runs = {{LIMIT / 2, 512}}};
 
@@ -487,6 +493,8 @@ KERNEL_CASES(sparse_attention) {
         add_sparse(build_attend, CHECKED, SHAPE(plans[i], true, 0, 3));
         add_sparse(build_attend, CHECKED, SHAPE(plans[i], false, 4, 2, 16));
     }
+    add_sparse(build_attend, CHECKED, SHAPE(&dozens, true, 4, 64, 512));
+    add_sparse(build_attend, CHECKED, SHAPE(&dozens, true, 4, 48, 300, IMPOSED));
     add_sparse(build_attend, CHECKED, SHAPE(&distant, true, 128, 16));
     add_sparse(build_attend, CHECKED, SHAPE(&longest, true, 128, 64));
     add_sparse(build_attend, CHECKED, SHAPE(&distant, true, 4, 8, 512));
@@ -497,7 +505,7 @@ KERNEL_CASES(sparse_attention) {
     add_sparse(build_attend, CHECKED, SHAPE(&drafts, true, 4, 8));
     add_sparse(build_attend, CHECKED, SHAPE(&ragged, false, 128, 3));
 
-    const batch_plan *timed[] = {&one_8k, &batch_8, &batch_32, &batch_64, &prefill};
+    const batch_plan *timed[] = {&one_8k, &batch_8, &batch_16, &batch_32, &batch_64, &prefill};
     for (size_t i = 0; i < COUNT_OF(timed); i++) {
         add_sparse(build_attend, TIMED, SHAPE(timed[i], true, 4, 64, 512));
         add_sparse(build_attend, TIMED, SHAPE(timed[i], true, 128, 64));

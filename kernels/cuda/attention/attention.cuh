@@ -3,6 +3,8 @@
 
 #include "cuda/primitives.cuh"
 
+#include <limits.h>
+
 // Float32 arithmetic, for every valid shape and type.
 void plain_paged_attention(device *dev, const paged_attention_args &args);
 void plain_sparse_attention(device *dev, const sparse_attention_args &args);
@@ -20,16 +22,24 @@ void narrow_sparse_attention(device *dev, const sparse_attention_args &args);
 void wide_sparse_attention(device *dev, const sparse_attention_args &args);
 
 // Attention whose keys were dealt to several blocks, a tile at a time. A row has fixed_keys +
-// ((position + 1) >> shift) keys, and only the blocks that got a tile write their results.
+// min((position + 1) >> shift, most_added) keys, and only the blocks that got a tile write their
+// results.
 struct split_results {
     int splits; // up to MOST_SPLITS
-    int tile, fixed_keys, shift;
+    int tile, fixed_keys, shift, most_added;
     int head_dim;      // a power of two, from 8 up
     uint16_t *outputs; // F16 [rows][heads][splits][head_dim], each over its own keys alone
     float *weights;    // [rows][heads][splits]: log2 of the softmax's denominator
+
+    int tiles_at(int length) const {
+        return CEIL_DIV(fixed_keys + MIN(length >> shift, most_added), tile);
+    }
 };
 
 constexpr int MOST_SPLITS = 40;
+// One split of a row's entries, with scratch for this many heads' results. False as for SCRATCH.
+bool plan_sparse_splits(device *dev, const sparse_attention_args &args, int tile, size_t heads,
+                        split_results &results);
 // Does nothing if there is one split, which writes the output itself.
 void merge_splits(device *dev, const batch &rows, const split_results &results, tensor output);
 

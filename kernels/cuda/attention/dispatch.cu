@@ -17,12 +17,13 @@ void cuda_paged_attention(device *dev, const paged_attention_args *args) {
 
 void cuda_sparse_attention(device *dev, const sparse_attention_args *args) {
     int heads = args->queries.width / ENTRY_DIM;
+    // The wide form takes longer to start, and splits only rows of picks, whose length it knows.
     int narrow_blocks = args->batch.count * CEIL_DIV(heads, NARROW_HEADS);
+    int most_narrow = args->picks ? multiprocessors(dev) / 3 : multiprocessors(dev);
     if (!args->cache.packed || args->queries.type != ELEMENT_BF16 ||
         args->output.type != ELEMENT_BF16)
         plain_sparse_attention(dev, *args);
-    else if (heads <= NARROW_HEADS || heads % NARROW_HEADS ||
-             narrow_blocks < multiprocessors(dev) + 1)
+    else if (heads <= NARROW_HEADS || heads % NARROW_HEADS || narrow_blocks <= most_narrow)
         narrow_sparse_attention(dev, *args);
     else
         wide_sparse_attention(dev, *args);

@@ -44,7 +44,7 @@ struct entry_list {
                           int size = sizeof(packed_entry))
         : args(args), row_index(row_index), size(size), row(load_row(args.batch, row_index)),
           complete(complete_entries(args.cache, row.position)),
-          length(WINDOW + (args.picks ? args.pick_count : complete)),
+          length(WINDOW + (args.picks ? min(args.pick_count, complete) : complete)),
           shift(page_shift(args.cache)) {}
 
     // Null where the place is empty.

@@ -12,7 +12,7 @@ template <int Lanes>
 __global__ void __launch_bounds__(THREADS) merge(batch rows, split_results results, tensor output) {
     start_next();
     int position = load_row(rows, blockIdx.y).position;
-    int keys = results.fixed_keys + ((position + 1) >> results.shift);
+    int keys = results.fixed_keys + min((position + 1) >> results.shift, results.most_added);
     int used = position < 0 ? 0 : min(results.splits, CEIL_DIV(keys, results.tile));
     int thread = blockIdx.x * THREADS + threadIdx.x, own = thread % Lanes;
     int column = thread / Lanes * 8, head = column / results.head_dim;
@@ -71,6 +71,20 @@ void launch_merge(device *dev, const batch &rows, const split_results &results, 
 }
 
 } // namespace
+
+bool plan_sparse_splits(device *dev, const sparse_attention_args &args, int tile, size_t heads,
+                        split_results &results) {
+    results = {1,
+               tile,
+               WINDOW,
+               args.cache.ratio ? __builtin_ctz(args.cache.ratio) : 31,
+               args.picks ? args.pick_count : INT_MAX,
+               ENTRY_DIM,
+               nullptr,
+               nullptr};
+    return SCRATCH(dev, {&results.outputs, heads * ENTRY_DIM * sizeof(uint16_t)},
+                   {&results.weights, heads * sizeof(float)});
+}
 
 void merge_splits(device *dev, const batch &rows, const split_results &results, tensor output) {
     if (results.splits > 1)

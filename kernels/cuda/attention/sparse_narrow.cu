@@ -23,13 +23,13 @@ static_assert(THREADS == NARROW_HEADS * TILE && STAGES < LOOKED_UP);
 struct workspace {
     alignas(16) packed_entry entries[STAGES][TILE];
     alignas(16) float logits[WARPS][THREADS]; // over each warp's elements
+    int pages[THREADS];                       // the sequence's first
     alignas(16) float squares[NARROW_HEADS][WARPS];
     alignas(16) float2 turns[ROTARY_PAIRS];
     alignas(8) uint16_t probabilities[THREADS];
     float kept[NARROW_HEADS],
         peaks[NARROW_HEADS];   // how much of the earlier sums; the largest logit
     float masks[STAGES][TILE]; // added to the logits
-    int pages[THREADS];        // the sequence's first
     mbarrier filled[STAGES];
 };
 
@@ -250,7 +250,7 @@ __device__ void open_workspace(const entry_list &list, float frequency, workspac
 }
 
 template <bool Split, bool Picked>
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+__global__ void __maxnreg__(112)
     attend_sparse_narrow(const __grid_constant__ sparse_attention_args args,
                          split_results results) {
     __shared__ workspace space;
@@ -328,25 +328,16 @@ auto kernel_for(const sparse_attention_args &args) {
 
 void narrow_sparse_attention(device *dev, const sparse_attention_args &args) {
     int groups = CEIL_DIV(args.queries.width / ENTRY_DIM, NARROW_HEADS);
-    bool grows = !args.picks && args.cache.ratio;
-    split_results results = {1,
-                             TILE,
-                             WINDOW + (args.picks ? args.pick_count : 0),
-                             grows ? __builtin_ctz(args.cache.ratio) : 31,
-                             ENTRY_DIM,
-                             nullptr,
-                             nullptr};
     // The scratch is what the most blocks would need, so that it never falls as the batch grows.
     int most_blocks = BLOCKS_PER_SM * multiprocessors(dev);
-    size_t heads = (size_t)most_blocks * NARROW_HEADS;
-    if (!SCRATCH(dev, {&results.outputs, heads * ENTRY_DIM * sizeof(uint16_t)},
-                 {&results.weights, heads * sizeof(float)}) ||
-        !groups || !args.batch.count)
+    split_results results;
+    if (!plan_sparse_splits(dev, args, TILE, most_blocks * NARROW_HEADS, results) || !groups ||
+        !args.batch.count)
         return;
-    int tiles = CEIL_DIV(results.fixed_keys + (args.batch.max_length >> results.shift), TILE);
+    int tiles = results.tiles_at(args.batch.max_length);
     int most_splits = MAX(MIN(most_blocks / (groups * args.batch.count), MOST_SPLITS), 1);
     results.splits =
-        grows ? MIN(tiles, most_splits) : CEIL_DIV(tiles, CEIL_DIV(tiles, most_splits));
+        args.picks ? CEIL_DIV(tiles, CEIL_DIV(tiles, most_splits)) : MIN(tiles, most_splits);
     launch(dev, results.splits > 1 ? kernel_for<true>(args) : kernel_for<false>(args),
            {dim3(results.splits, groups, args.batch.count), THREADS}, args, results);
     merge_splits(dev, args.batch, results, args.output);

@@ -16,11 +16,14 @@ unsigned part_count(const sparse_cache &cache) {
     return cache.ratio == 0 ? 1 : cache.ratio == OVERLAP_RATIO ? 3 : 2;
 }
 
+// Spelt out so that both remainders are by constants.
+__device__ unsigned ring_place(int ratio, unsigned position) {
+    return ratio == OVERLAP_RATIO ? position % compressor_slots(OVERLAP_RATIO)
+                                  : position % compressor_slots(SPARSE_PAGE_TOKENS);
+}
+
 __device__ float4 *ring_inputs(const compressor &source, int ratio, int slot, int position) {
-    // Spelt out so that both remainders are by constants.
-    int place = ratio == OVERLAP_RATIO ? position % compressor_slots(OVERLAP_RATIO)
-                                       : position % compressor_slots(SPARSE_PAGE_TOKENS);
-    size_t index = (size_t)slot * compressor_slots(ratio) + place;
+    size_t index = (size_t)slot * compressor_slots(ratio) + ring_place(ratio, position);
     return reinterpret_cast<float4 *>(source.ring + index * 2 * source.values.width);
 }
 
@@ -72,6 +75,15 @@ struct pooled_channel {
     }
 };
 
+__device__ void prefetch_quads(const float4 *from, unsigned count) {
+    constexpr unsigned PIECE = 1024;
+#pragma unroll 1
+    for (unsigned done = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0) * PIECE; done < count;
+         done += THREADS / WARP * PIECE)
+        if (is_elected())
+            prefetch_to_l2(from + done, min(count - done, PIECE) * sizeof(float4));
+}
+
 // Four channels of the entry that a row completes.
 struct pool {
     const compressor &source;
@@ -81,48 +93,45 @@ struct pool {
 
     // Adds positions first .. end - 1, which are all in the step or all in the ring.
     __device__ void add(int first, int end, bool in_step) {
-        int quads = source.values.width / 4;
+        unsigned quads = source.values.width / 4, stride = in_step ? quads : 2 * quads;
+        const float4 *ring = ring_inputs(source, ratio, row.slot, 0);
+        const float4 *all_values = in_step ? step_inputs(source.values, 0) : ring;
+        const float4 *all_gates = in_step ? step_inputs(source.gates, 0) : ring + quads;
+        // One block would wait for memory too often, so a long block of positions goes to L2 first.
+        if (end - first > 2 * AT_ONCE) {
+            unsigned lines = in_step ? end - first : compressor_slots(ratio) * 2;
+            unsigned start = in_step ? (row_index - (row.position - first)) * quads : 0;
+            prefetch_quads(all_values + start, lines * quads);
+            prefetch_quads(all_gates + start, in_step ? lines * quads : 0);
+            prefetch_quads(reinterpret_cast<const float4 *>(source.position_bias), ratio * quads);
+        }
         for (; first < end; first += AT_ONCE) {
-            float values[4][AT_ONCE], gates[4][AT_ONCE];
+            // Places past the end read the last again, so that no branch parts the loads.
+            float4 values[AT_ONCE], gates[AT_ONCE], biases[AT_ONCE];
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
                 int position = min(first + i, end - 1), distance = row.position - position;
-                bool second_half = ratio == OVERLAP_RATIO && distance < OVERLAP_RATIO;
-                int quad = threadIdx.x + (second_half ? width / 4 : 0);
-                const float4 *ring = ring_inputs(source, ratio, row.slot, position);
-                float4 value = {}, gate = {-INFINITY, -INFINITY, -INFINITY, -INFINITY}, bias = {};
-                if (first + i < end) {
-                    value = __ldcg(
-                        quad + (in_step ? step_inputs(source.values, row_index - distance) : ring));
-                    gate = __ldcg(quad + (in_step ? step_inputs(source.gates, row_index - distance)
-                                                  : ring + quads));
-                    bias = __ldg(reinterpret_cast<const float4 *>(source.position_bias) +
-                                 (position & (ratio - 1)) * quads + quad);
-                }
-                gate = gate + bias;
-#pragma unroll
-                for (int j = 0; j < 4; j++) {
-                    values[j][i] = (&value.x)[j];
-                    gates[j][i] = (&gate.x)[j];
-                }
+                unsigned line = in_step ? row_index - distance : ring_place(ratio, position);
+                unsigned quad =
+                    threadIdx.x +
+                    (ratio == OVERLAP_RATIO && distance < OVERLAP_RATIO ? width / 4 : 0);
+                values[i] = __ldcg(all_values + (line * stride + quad));
+                gates[i] = __ldcg(all_gates + (line * stride + quad));
+                biases[i] = __ldg(reinterpret_cast<const float4 *>(source.position_bias) +
+                                  ((position & (ratio - 1)) * quads + quad));
             }
 #pragma unroll
-            for (int j = 0; j < 4; j++)
-                channels[j].add(gates[j], values[j]);
+            for (int j = 0; j < 4; j++) {
+                float own_gates[AT_ONCE], own_values[AT_ONCE];
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; i++) {
+                    own_gates[i] =
+                        (&gates[i].x)[j] + (&biases[i].x)[j] + (first + i < end ? 0 : -INFINITY);
+                    own_values[i] = (&values[i].x)[j];
+                }
+                channels[j].add(own_gates, own_values);
+            }
         }
-    }
-
-    // Asks L2 for the candidates, a position to a thread, as one block would read them too slowly.
-    __device__ void prefetch(int first, int end, bool in_step) const {
-        int position = first + threadIdx.x, bytes = sizeof(float) * source.values.width;
-        if (position >= end)
-            return;
-        const float4 *ring = ring_inputs(source, ratio, row.slot, position);
-        int from = row_index - (row.position - position);
-        prefetch_to_l2(in_step ? step_inputs(source.values, from) : ring, bytes);
-        prefetch_to_l2(in_step ? step_inputs(source.gates, from) : ring + bytes / 16, bytes);
-        prefetch_to_l2(source.position_bias + (position & (ratio - 1)) * source.values.width,
-                       bytes);
     }
 
     __device__ float4 mean() const {
@@ -215,8 +224,6 @@ __device__ void compress(const store_entries_args &args, const compressor &sourc
     for (int in_step = 0; in_step < 2; in_step++) {
         if (in_step)
             wait_for_inputs();
-        if (ratio > AT_ONCE)
-            candidates.prefetch(in_step ? step_start : first, in_step ? end : step_start, in_step);
         candidates.add(in_step ? step_start : first, in_step ? end : step_start, in_step);
     }
     float4 v = candidates.mean();

@@ -134,6 +134,10 @@ KERNEL_CASES(residual) {
     }
     ADD_CASE(build_add_norm, CHECKED, (&(residual_shape){5, 576, ELEMENT_BF16, MIDDLE}),
              "add_norm/middle/bf16/5x576");
+    ADD_CASE(build_mix, CHECKED, (&(residual_shape){2101, 4096, ELEMENT_BF16, MIDDLE}),
+             "mix_streams/middle/bf16/2101x4096");
+    ADD_CASE(build_mix, TIMED, (&(residual_shape){4096, 4096, ELEMENT_BF16, MIDDLE}),
+             "mix_streams/middle/bf16/4096x4096");
     ADD_CASE(build_mix, CHECKED, (&(residual_shape){2, 7168, ELEMENT_BF16, CHAIN}),
              "mix_streams/chain/bf16/2x7168");
 }

@@ -26,17 +26,16 @@ class multiplier {
             if (work.first_tile == work.end_tile)
                 break;
             take_input(index);
-            // STAMP(threadIdx.x ? 31 : 2);
 #pragma unroll 1
             for (int tile = work.first_tile, end; tile < work.end_tile; tile = end) {
                 end = min(work.end_tile, tile + common.held_tiles);
                 if (work.format == MATRIX_MXFP4)
-                    multiply_tiles<MATRIX_MXFP4>(index, tile, end);
+                    multiply_tiles<MATRIX_MXFP4>(work, end - tile);
                 else if (work.format == MATRIX_FP8)
-                    multiply_tiles<MATRIX_FP8>(index, tile, end);
+                    multiply_tiles<MATRIX_FP8>(work, end - tile);
                 else
-                    multiply_tiles<MATRIX_BF16>(index, tile, end);
-                store_held(work, end);
+                    multiply_tiles<MATRIX_BF16>(work, end - tile);
+                store_held(work, tile, end);
             }
         }
     }
@@ -51,49 +50,48 @@ class multiplier {
         if (index && !work.input_by_slot && before.input == work.input &&
             before.format == work.format)
             return;
-        const input_stager<MayNorm> stager(work, common, memory);
+        input_stager<MayNorm> stager(work, common, memory);
         wait_for_inputs();
-        start_next();
         stager.run();
     }
 
-    // A warp issues one instruction in four cycles or so, and a branch costs it 30 or more.
+    // Leaves this warp's share of each tile's sums.
     template <matrix_format Format>
-    __device__ __forceinline__ void multiply_tiles(int index, int tile, int end) {
-        const job &work = line.jobs[index];
-        const chunk_reader<Format> reader(memory, common, work);
-        int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, chunks = work.chunks;
-        int n = lane % 4 * 2;
-        constexpr int PIECE = TILE_ROWS * SHARE_STRIDE;
-        float *own = shares() + n * PIECE + lane / 4 * SHARE_STRIDE + warp;
-        held = end - tile;
+    __device__ __forceinline__ void multiply_tiles(const job &work, int tiles) {
+        constexpr int PIECE = TILE_ROWS * SHARE_STRIDE * sizeof(float);
+        chunk_reader<Format> reader(shared_address(memory), common, work);
+        int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, n = lane % 4 * 2;
+        int chunks = work.chunks, own_chunks = kept(chunks - warp),
+            own_rows = kept(common.count - n);
+        uint32_t first_barriers = kept(shared_address(line.stages)),
+                 own = kept(shared_address(shares() + lane / 4 * SHARE_STRIDE + warp) + n * PIECE);
 #pragma unroll 1
-        for (int left = held; left > 0; left--, own += common.count * PIECE) {
+        for (; tiles > 0; tiles--, own += common.count * PIECE) {
             float sums[4] = {};
             int chunk = 0;
 #pragma unroll 1
             do {
-                if (!(common.knob & 32))
-                    line.stage_full[cursor.slot].wait(cursor.parity);
-                if (chunk + warp < chunks && !(common.knob & 8))
+                auto &barriers = shared_at<stage_barriers>(first_barriers +
+                                                           cursor.slot * sizeof(stage_barriers));
+                barriers.full.wait_watched(cursor.parity);
+                if (chunk < own_chunks)
                     reader.multiply(cursor.slot * STAGE_BYTES, chunk, sums);
                 // Without the fence, the next bulk copy can overtake this warp's loads.
-                if (!(common.knob & 16))
-                    publish_shared();
+                publish_shared();
                 __syncwarp();
-                if (lane == 0)
-                    line.stage_free[cursor.slot].arrive();
+                if (is_elected())
+                    barriers.free.arrive();
                 cursor.advance(common.stages);
             } while ((chunk += WARPS) < chunks);
 #pragma unroll
             for (int k = 0; k < 4; k++)
-                if (n + k % 2 < common.count)
-                    own[k % 2 * PIECE + k / 2 * HALF_ROWS * SHARE_STRIDE] = sums[k];
+                if (k % 2 < own_rows)
+                    shared_at<float>(own + k % 2 * PIECE + k / 2 * PIECE / 2) = sums[k];
         }
     }
 
-    // The tiles before `end`: a quad of lanes for each of their rows and each input row.
-    __device__ __forceinline__ void store_held(const job &work, int end) {
+    // A quad of lanes for each row of the tiles and each row of the input.
+    __device__ __forceinline__ void store_held(const job &work, int first_tile, int end_tile) {
         static_assert(THREADS == 4 * HELD_PIECES * TILE_ROWS && WARPS == 16);
         int quarter = threadIdx.x % 4, piece = threadIdx.x / (4 * TILE_ROWS);
         int row = threadIdx.x / 4 % TILE_ROWS;
@@ -101,8 +99,8 @@ class multiplier {
         bool gated = MayGate && common.gated;
         int source = gated ? row / 2 + row % 2 * HALF_ROWS : row;
         int tile = (int)__fdividef(piece + 0.5f, common.count), n = piece - tile * common.count;
-        int slot = tile < held ? work.slots[n] : -1, folds = work.folds;
-        tile += end - held;
+        tile += first_tile;
+        int slot = tile < end_tile ? work.slots[n] : -1, folds = work.folds;
         row = gated ? tile * HALF_ROWS + row / 2 : tile * TILE_ROWS + row;
         int span = folds ? work.chunks >> folds : WARPS; // warps that share one sum
         int first = 4 * quarter, column = (row << folds) + (first >> (__ffs(span) - 1));
@@ -149,41 +147,34 @@ class multiplier {
     const settings &common;
     uint8_t *const memory;
     stage_cursor cursor;
-    int held = 0;
 };
 
-// One warp calls Work::plan(planner &). Two blocks and a small kernel share an SM's registers.
+// One warp calls Work::plan(planner &). Half of the registers are left to the small kernels.
 template <typename Work>
-__global__ void __maxnreg__(REGS)
+__global__ void __maxnreg__(48)
     kernel(const __grid_constant__ settings common, const __grid_constant__ Work work) {
     extern __shared__ __align__(128) uint8_t memory[];
     __shared__ pipeline line;
-    // STAMP(threadIdx.x ? 31 : 1);
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
-    if (warp < 3 && lane < (warp ? MAX_STAGES : MAX_JOBS))
-        (warp == 0   ? line.job_ready
-         : warp == 1 ? line.stage_full
-                     : line.stage_free)[lane]
-            .init(warp == 0   ? 1
-                  : warp == 1 ? fetcher::ARRIVALS
-                              : WARPS);
-    if (threadIdx.x == 3 * WARP)
-        line.inputs_ready.init(1);
+    if (warp < 4 && lane < (warp == 0 ? MAX_JOBS : warp == 1 ? 1 : MAX_STAGES)) {
+        mbarrier &own = warp == 0   ? line.job_ready[lane]
+                        : warp == 1 ? line.inputs_ready
+                        : warp == 2 ? line.stages[lane].full
+                                    : line.stages[lane].free;
+        own.init(warp < 2 ? 1 : warp == 2 ? fetcher::ARRIVALS : WARPS);
+    }
     publish_barriers();
     __syncthreads();
 
     if (warp == WARPS + FETCHERS) {
         planner jobs(line);
         jobs.finish(work.plan(jobs, common));
-        // STAMP(8);
         jobs.await_inputs();
     } else if (warp >= WARPS) {
         fetcher(line, common, memory, warp - WARPS).run();
     } else {
         work.prefetch(common);
         multiplier<Work::MAY_GATE, Work::MAY_NORM>(line, common, memory).run();
-        // STAMP(threadIdx.x ? 31 : 4);
-        // STAMP_UNDO;
     }
 }
 

@@ -62,6 +62,7 @@ struct pair_table {
 struct experts_work {
     static constexpr bool MAY_GATE = true, MAY_NORM = false;
     tiling shared, routed;
+    int shared_chunks;                                   // what one of its tiles counts as
     float per_block, per_shared_chunk, per_routed_chunk; // reciprocals
     tensor shared_input, shared_output, routed_input, routed_output;
     experts_args args;
@@ -79,7 +80,7 @@ struct experts_work {
     __device__ span plan(planner &jobs, const settings &common) const {
         __shared__ pair_table table;
         int lane = threadIdx.x % WARP, experts = 0;
-        int shared_cost = shared.tiles * shared.chunks, cost = routed.tiles * routed.chunks;
+        int shared_cost = shared.tiles * shared_chunks, cost = routed.tiles * routed.chunks;
         int before = common.gated ? 0 : shared_cost;
 #pragma unroll 1
         for (int step = 0; step < 2; step++) {
@@ -195,13 +196,16 @@ static void launch_half(device *dev, const experts_args &args, const expert_buff
     };
     tiling shared = shape(args.shared.gate.format, args.shared.gate.rows),
            routed = shape(args.routed_format, args.routed_hidden);
-    settings common = plan_memory(args.count, gated ? width : widest_hidden(args), gated ? 4 : 5);
+    settings common = plan_memory(args.count, gated ? width : widest_hidden(args));
     common.gated = gated;
     common.quantise = args.quantise;
     common.limit = args.limit;
+    // A block of routed experts has more to do for its bytes: they are slower to widen, and it may
+    // stage two inputs.
+    int shared_chunks = gated ? shared.chunks : CEIL_DIV(3 * shared.chunks, 4);
     launch_work(dev, common,
-                experts_work{shared, routed, 1.0f / multiprocessors(dev),
-                             1.0f / MAX(shared.chunks, 1), 1.0f / MAX(routed.chunks, 1),
+                experts_work{shared, routed, shared_chunks, 1.0f / multiprocessors(dev),
+                             1.0f / MAX(shared_chunks, 1), 1.0f / MAX(routed.chunks, 1),
                              gated ? args.input : buffers.shared_hidden,
                              gated ? buffers.shared_hidden : buffers.shared_output,
                              gated ? args.input : buffers.routed_hidden,

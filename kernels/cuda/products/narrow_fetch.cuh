@@ -16,24 +16,29 @@ class fetcher {
         : line(line), common(common), stages(stages), half(half) {}
 
     __device__ __forceinline__ void run() {
-        due = clock() + half * (common.knob >> 12 & 15) * 128;
+        due = clock() + half * EARLY_CYCLES / FETCHERS;
 #pragma unroll 1
         for (int index = 0;; index++) {
             line.job_ready[index].wait(0);
             const job &work = line.jobs[index];
             if (work.first_tile == work.end_tile)
                 break;
-            if (!(common.knob & 32))
-                fetch_job(work);
+            fetch_job(work);
         }
-        // STAMP(half ? 31 : 3);
         prefetch(line.upcoming);
-        // A warp's end would not wait for its copies.
-        commit_copies();
-        wait_for_copies<0>();
+        // A warp's end would not wait for its copies, and the multipliers' waits have no deadline.
+        while (in_flight)
+            await_oldest();
     }
 
   private:
+    // More bytes in flight than the latency needs only make a queue, in which every other load on
+    // the GPU then waits.
+    static constexpr int MOST_IN_FLIGHT = 2; // stages
+    // Until the kernel's wait ends, small kernels are running, and stages go at about 60% of the
+    // speed of an H100's memory.
+    static constexpr int EARLY_CYCLES = 4352;
+
     __device__ __forceinline__ void fetch_job(const job &work) {
         int lane = threadIdx.x % WARP, chunks = work.chunks, rows = work.rows, folds = work.folds;
         int step = common.gated ? HALF_ROWS : TILE_ROWS,
@@ -49,7 +54,7 @@ class fetcher {
                 own_row = min(row + lane / 4, rows - 1);
             const uint8_t *from = data + (size_t)top * row_bytes + chunk * CHUNK_BYTES;
             uint8_t *stage = claim();
-            mbarrier &full = line.stage_full[cursor.slot];
+            mbarrier &full = line.stages[cursor.slot].full;
             uint8_t *to = stage + STAGE_SCALES + half * HALF_ROWS * SCALE_STRIDE;
             if (format == MATRIX_MXFP4)
                 copy_group_scales(to, scales + ((size_t)own_row * chunks + chunk) * CHUNK_SCALES,
@@ -59,11 +64,11 @@ class fetcher {
                                  count >> folds);
             full.arrive_after_copies();
             if (is_elected()) {
-                uint32_t to = shared_address(stage) + half * HALF_ROWS * ROW_STRIDE;
+                uint32_t rows_to = shared_address(stage) + half * HALF_ROWS * ROW_STRIDE;
                 full.arrive_expecting(HALF_ROWS * count * CHUNK_BYTES);
 #pragma unroll
                 for (int i = 0; i < HALF_ROWS; i++)
-                    copy_bulk(to + i * ROW_STRIDE, from + min(i, rows - 1 - top) * row_bytes,
+                    copy_bulk(rows_to + i * ROW_STRIDE, from + min(i, rows - 1 - top) * row_bytes,
                               count * CHUNK_BYTES, full, policy);
             }
             cursor.advance(common.stages);
@@ -73,37 +78,31 @@ class fetcher {
         }
     }
 
-    // More bytes in flight than the latency needs only make a queue, in which every other load on
-    // the GPU then waits.
-    __device__ __forceinline__ void await_room() {
-        if (in_flight == min(common.knob >> 16 & 15, common.stages)) {
-            line.stage_full[oldest.slot].wait(oldest.parity);
-            oldest.advance(common.stages);
-        } else {
-            in_flight++;
-        }
+    __device__ __forceinline__ void await_oldest() {
+        line.stages[oldest.slot].full.wait(oldest.parity);
+        oldest.advance(common.stages);
+        in_flight--;
     }
 
-    // Until the kernel's wait ends, small kernels are running, and the pace is below memory's.
     __device__ __forceinline__ uint8_t *claim() {
-        await_room();
+        if (in_flight == MOST_IN_FLIGHT)
+            await_oldest();
+        in_flight++;
         while ((int)(due - (unsigned)clock()) > 0 && !line.inputs_ready.has_passed(0))
             __nanosleep(20);
-        due += (common.knob >> 12 & 15) * 256;
-        line.stage_free[cursor.slot].wait(cursor.parity ^ 1);
+        due += EARLY_CYCLES;
+        line.stages[cursor.slot].free.wait(cursor.parity ^ 1);
         return stages + cursor.slot * STAGE_BYTES;
     }
 
     // The next product's blocks start only as these end, and memory is to stay busy meanwhile.
     __device__ __forceinline__ void prefetch(span upcoming) {
         constexpr int PIECE_BYTES = HALF_ROWS * WARPS * CHUNK_BYTES;
-        int end = min(upcoming.bytes, (common.knob >> 8 & 15) * PIECE_BYTES);
+        int end = min(upcoming.bytes, MOST_IN_FLIGHT * FETCHERS * PIECE_BYTES);
 #pragma unroll 1
         for (int at = half * PIECE_BYTES; at < end; at += FETCHERS * PIECE_BYTES) {
-            if (in_flight-- > 0 && !(common.knob & 32)) {
-                line.stage_full[oldest.slot].wait(oldest.parity);
-                oldest.advance(common.stages);
-            }
+            if (in_flight)
+                await_oldest();
             if (is_elected())
                 prefetch_bulk(upcoming.start + at, min(PIECE_BYTES, end - at));
         }

@@ -61,11 +61,10 @@ class input_stager {
                                             uint8_t *memory)
         : work(work), common(common), memory(memory), units(work.cols / 8),
           padded(ROUND_UP(units, WARP)), format(work.format), first(place_of(threadIdx.x)) {
-        if (MayNorm && common.norm_gain && first.from)
-            asm volatile("prefetch.global.L1 [%0];" ::"l"(common.norm_gain + 8 * first.unit));
+        load_gains(first);
     }
 
-    __device__ __forceinline__ void run() const {
+    __device__ __forceinline__ void run() {
         place now = first;
         uint4 unit = now.from ? *now.from : uint4{};
 #pragma unroll 1
@@ -73,8 +72,9 @@ class input_stager {
             float inverse_rms = MayNorm && common.norm_gain ? measure(now.n) : 0;
             place next = place_of(index += THREADS);
             uint4 next_unit = next.from ? *next.from : uint4{};
-            if (MayNorm && common.norm_gain && now.from)
-                unit = normed(unit, inverse_rms, now.unit);
+            if (MayNorm && common.norm_gain)
+                unit = normed(unit, inverse_rms);
+            load_gains(next);
             float scale = group_scale(unit);
             if (format != MATRIX_BF16)
                 unit = scaled_unit(unit, scale, common.quantise, format == MATRIX_MXFP4);
@@ -114,6 +114,12 @@ class input_stager {
                 n < common.count && unit < units && slot >= 0 ? row(slot) + unit : nullptr};
     }
 
+    __device__ __forceinline__ void load_gains(const place &at) {
+        if (MayNorm && common.norm_gain && at.from)
+            for (int i = 0; i < 2; i++)
+                gains[i] = reinterpret_cast<const float4 *>(common.norm_gain)[2 * at.unit + i];
+    }
+
     // Each warp reads the whole row, which is quicker than a barrier for the rows that are normed.
     __device__ __forceinline__ float measure(int n) const {
         float squares = 0;
@@ -134,10 +140,9 @@ class input_stager {
         return rsqrtf(__fdividef(warp_sum(squares), 8 * units) + common.norm_epsilon);
     }
 
-    __device__ __forceinline__ uint4 normed(uint4 unit, float inverse_rms, int index) const {
-        const float4 *gain = reinterpret_cast<const float4 *>(common.norm_gain) + 2 * index;
-        float4 low = gain[0] * (inverse_rms * unpack_bf16(uint2{unit.x, unit.y})),
-               high = gain[1] * (inverse_rms * unpack_bf16(uint2{unit.z, unit.w}));
+    __device__ __forceinline__ uint4 normed(uint4 unit, float inverse_rms) const {
+        float4 low = gains[0] * (inverse_rms * unpack_bf16(uint2{unit.x, unit.y})),
+               high = gains[1] * (inverse_rms * unpack_bf16(uint2{unit.z, unit.w}));
         return {pack_bf16(low.x, low.y), pack_bf16(low.z, low.w), pack_bf16(high.x, high.y),
                 pack_bf16(high.z, high.w)};
     }
@@ -148,6 +153,7 @@ class input_stager {
     const int units, padded;
     const matrix_format format;
     const place first;
+    float4 gains[2] = {};
 };
 
 } // namespace narrow

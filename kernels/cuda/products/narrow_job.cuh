@@ -4,16 +4,12 @@
 #include "cuda/barrier.cuh"
 #include "cuda/products/products.cuh"
 
-extern "C" int narrow_knob, narrow_knob2;
 namespace narrow {
 
-#ifndef REGS
-#define REGS 48
-#endif
 constexpr int WARPS = 16, THREADS = WARPS * WARP; // that multiply
 constexpr int FETCHERS = 2;                       // one for each half of a tile
 constexpr int BLOCK_THREADS = THREADS + (FETCHERS + 1) * WARP;
-constexpr int MIN_STAGES = 3, MAX_STAGES = 6;
+constexpr int MIN_STAGES = 3, MAX_STAGES = 5;
 constexpr int TILE_ROWS = 16, HALF_ROWS = 8;
 constexpr int CHUNK_BYTES = 128; // of each row of a stage, for one warp
 constexpr int CHUNK_SCALES = 8;  // at most
@@ -58,7 +54,6 @@ struct settings {
     int input_scales; // float [cols / A8_GROUP][NARROW_ROWS]
     int input;        // [count] rows of staged_row_bytes
     unsigned bytes;
-    int knob;
 };
 
 // What a block asks L2 for once it has fetched its own weights.
@@ -67,10 +62,15 @@ struct span {
     int bytes;
 };
 
+struct stage_barriers {
+    mbarrier full, free;
+};
+
 struct pipeline {
     span upcoming;
     job jobs[MAX_JOBS];
-    mbarrier inputs_ready, job_ready[MAX_JOBS], stage_full[MAX_STAGES], stage_free[MAX_STAGES];
+    mbarrier inputs_ready, job_ready[MAX_JOBS];
+    stage_barriers stages[MAX_STAGES];
 };
 
 struct stage_cursor {
@@ -112,17 +112,15 @@ __host__ __device__ inline int staged_row_bytes(int cols) {
 // Lays out the shared memory for inputs of up to `cols`. Fewer than MIN_STAGES means that they do
 // not fit. A block always takes over half of an SM's: given room for two, the GPU puts two on one
 // SM while others stand empty, and those two take twice as long.
-inline settings plan_memory(int count, int cols, int site = 0) {
+inline settings plan_memory(int count, int cols) {
     constexpr int MOST_BYTES = 222 * 1024, LEAST_BYTES = 112 * 1024;
     settings plan = {};
-    plan.knob = narrow_knob;
     plan.count = count;
     plan.held_tiles = HELD_PIECES / MAX(count, 1);
     int shares = HELD_PIECES * TILE_ROWS * SHARE_STRIDE * sizeof(float),
         scales = CEIL_DIV(cols, A8_GROUP) * NARROW_ROWS * sizeof(float),
         rest = shares + scales + count * staged_row_bytes(cols);
-    int wanted = narrow_knob2 >> 4 * (5 - site) & 15;
-    plan.stages = MIN((MOST_BYTES - rest) / STAGE_BYTES, wanted ? wanted : 4);
+    plan.stages = MIN((MOST_BYTES - rest) / STAGE_BYTES, MAX_STAGES);
     plan.shares = plan.stages * STAGE_BYTES;
     plan.input_scales = plan.shares + shares;
     plan.input = plan.input_scales + scales;

@@ -2,7 +2,6 @@
 #include "cuda/products/narrow.cuh"
 
 using namespace narrow;
-int narrow_knob = 0x2e400, narrow_knob2 = 0x555555;
 
 // The host does what planning it can: a block that starts late has no time to spare.
 struct linear_work {
@@ -74,11 +73,7 @@ void narrow_linear(device *dev, const linear_args &args) {
                       weight.rows * element_bytes(output.type), weight.cols,
                       (float)work.products[0].shape.tiles};
 
-    settings common = plan_memory(args.count, weight.cols,
-                                  args.norm_gain           ? 1
-                                  : args.product_count > 1 ? 0
-                                  : args.groups            ? 2
-                                                           : 3);
+    settings common = plan_memory(args.count, weight.cols);
     common.quantise = args.quantise;
     common.norm_gain = args.norm_gain;
     common.norm_epsilon = args.norm_epsilon;

@@ -24,9 +24,17 @@ template <matrix_format Format>
 __device__ __forceinline__ void widen(uint4 piece, int unit, uint32_t (&pairs)[4]) {
     const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-        pairs[i] =
-            Format == MATRIX_BF16 ? words[i] : e4m3_to_f16(words[2 * unit + i / 2] >> (i % 2 * 16));
+    for (int i = 0; i < 4; i += 2) {
+        if constexpr (Format == MATRIX_BF16) {
+            pairs[i] = words[i];
+            pairs[i + 1] = words[i + 1];
+        } else {
+            asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; "
+                "cvt.rn.f16x2.e4m3x2 %1, high; }"
+                : "=r"(pairs[i]), "=r"(pairs[i + 1])
+                : "r"(words[2 * unit + i / 2]));
+        }
+    }
 }
 
 template <matrix_format Format>
@@ -41,103 +49,126 @@ __device__ __forceinline__ float scale_in_word(uint32_t word, int byte) {
     return __uint_as_float((byte < 3 ? word << (23 - 8 * byte) : word >> 1) & 0x7f800000u);
 }
 
-// Where a lane's operands are, for chunk 0 of stage 0.
-template <matrix_format Format>
-struct chunk_reader {
-    static constexpr int UNITS = Format == MATRIX_BF16 ? 8 : Format == MATRIX_FP8 ? 16 : 32;
-    static constexpr int GROUPS = UNITS * 8 / A8_GROUP;
-    const uint8_t *weights, *scales;
-    const uint4 *input;
-    const float2 *input_scales;
-    const uint8_t *skews;
+// The same value, which the compiler then keeps in a register. Otherwise it works addresses out
+// again for every stage, from special registers that are slow to read.
+__device__ __forceinline__ uint32_t kept(uint32_t value) {
+    return __shfl_sync(ALL_LANES, value, threadIdx.x % WARP);
+}
 
-    __device__ __forceinline__ chunk_reader(const uint8_t *memory, const settings &common,
+template <typename T>
+__device__ __forceinline__ T &shared_at(uint32_t address) {
+    return *static_cast<T *>(__cvta_shared_to_generic(address));
+}
+
+// In multiply(), `stage` is an offset in bytes and `chunk` is the stage's first. sums[0..1] are of
+// weight row lane / 4, and [2..3] of the row 8 further on.
+template <matrix_format Format>
+class chunk_reader {
+  public:
+    __device__ __forceinline__ chunk_reader(uint32_t memory, const settings &common,
                                             const job &work) {
-        int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP,
-            part = work.folds ? warp & ((work.chunks >> work.folds) - 1) : warp, row = lane / 4,
-            quad = lane % 4;
-        bool e2m1 = Format == MATRIX_MXFP4;
-        weights = memory + warp * CHUNK_BYTES +
-                  (e2m1 ? lane % TILE_ROWS * ROW_STRIDE + lane / TILE_ROWS * 16
-                        : row * ROW_STRIDE + quad * 32);
-        skews = memory + STAGE_SCALES + SKEW_BYTE;
-        scales = memory + STAGE_SCALES + (e2m1 ? row * SCALE_STRIDE + warp * CHUNK_SCALES : part);
+        int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, row = lane / 4, quad = lane % 4;
+        int part = work.folds ? warp & ((work.chunks >> work.folds) - 1) : warp;
+        weights = kept(memory + warp * CHUNK_BYTES +
+                       (E2M1 ? lane % TILE_ROWS * ROW_STRIDE + lane / TILE_ROWS * 16
+                             : row * ROW_STRIDE + quad * 32));
+        scales =
+            kept(memory + STAGE_SCALES + (E2M1 ? row * SCALE_STRIDE + warp * CHUNK_SCALES : part));
+        skews = kept(memory + STAGE_SCALES + SKEW_BYTE);
+        int unit = part * UNITS + quad * (E2M1 ? 1 : UNITS / 4);
         input =
-            reinterpret_cast<const uint4 *>(
-                memory + common.input + min(row, common.count - 1) * staged_row_bytes(work.cols)) +
-            part * UNITS + quad * (e2m1 ? 1 : UNITS / 4);
-        input_scales = reinterpret_cast<const float2 *>(memory + common.input_scales) +
-                       part * GROUPS * NARROW_ROWS / 2 + quad % (NARROW_ROWS / 2);
+            kept(memory + common.input + row * staged_row_bytes(work.cols) + unit * sizeof(uint4));
+        input_scales = kept(memory + common.input_scales +
+                            sizeof(float) * (part * GROUPS * NARROW_ROWS + 2 * quad % NARROW_ROWS));
+        has_input = row < common.count;
     }
 
-    // sums[0..1] are of weight row lane / 4, and [2..3] of the row 8 further on.
-    __device__ __forceinline__ void multiply(int stage, int chunk, float (&sums)[4]) const {
-        const uint4 *x = input + chunk * UNITS;
-        const float2 *x_scales = input_scales + chunk * (GROUPS * NARROW_ROWS / 2);
-        if constexpr (Format == MATRIX_MXFP4) {
-            // A quad shares each group of 32, so that one scale serves its sums.
-            uint2 codes[2];
+    __device__ __forceinline__ void multiply(int stage, int chunk, float (&sums)[4]) {
+        if constexpr (E2M1)
+            multiply_groups(stage, chunk, sums);
+        else
+            multiply_pieces(stage, chunk, sums);
+    }
+
+  private:
+    static constexpr bool E2M1 = Format == MATRIX_MXFP4;
+    static constexpr int UNITS = Format == MATRIX_BF16 ? 8 : Format == MATRIX_FP8 ? 16 : 32;
+    static constexpr int GROUPS = UNITS * 8 / A8_GROUP;
+    static constexpr int HIGH_SCALES = HALF_ROWS * SCALE_STRIDE;
+
+    // Lanes of absent rows keep what they had: their loads would take most of shared memory's time.
+    __device__ __forceinline__ uint4 load_input(int chunk, int unit, uint4 &x) const {
+        if (has_input)
+            x = shared_at<uint4>(input + (chunk * UNITS + unit) * sizeof(uint4));
+        return x;
+    }
+
+    __device__ __forceinline__ uint32_t group_scales_at(int chunk, int group) const {
+        return input_scales + (chunk * GROUPS + group) * NARROW_ROWS * sizeof(float);
+    }
+
+    // A quad shares each group of 32, so that one scale serves its sums.
+    __device__ __forceinline__ void multiply_groups(int stage, int chunk, float (&sums)[4]) {
 #pragma unroll
-            for (int half = 0; half < 2; half++)
-                codes[half] = *reinterpret_cast<const uint2 *>(scales + stage +
-                                                               half * HALF_ROWS * SCALE_STRIDE);
+        for (int side = 0; side < GROUPS; side++) {
+            const uint32_t codes[] = {shared_at<uint32_t>(scales + stage + 4 * side),
+                                      shared_at<uint32_t>(scales + stage + 4 * side + HIGH_SCALES)};
+            float scaled[4] = {};
+            uint32_t words[4];
 #pragma unroll
-            for (int side = 0; side < GROUPS; side++) {
-                float scaled[4] = {};
-                uint32_t words[4];
-#pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    int group = 4 * side + i;
-                    if (i % 2 == 0)
-                        load_fragments<false>(words, shared_address(weights) + stage + 16 * group);
-                    uint32_t low[4], high[4];
-                    widen_e2m1(words[i % 2 * 2], low);
-                    widen_e2m1(words[i % 2 * 2 + 1], high);
-                    float part[4] = {};
-                    multiply_unit<Format>(part, low, high, x[4 * group]);
-#pragma unroll
-                    for (int k = 0; k < 4; k++)
-                        scaled[k] +=
-                            part[k] * scale_in_word(side ? codes[k / 2].y : codes[k / 2].x, i);
-                }
-                float2 factors = x_scales[side * NARROW_ROWS / 2];
+            for (int i = 0; i < 4; i++) {
+                int group = 4 * side + i;
+                if (i % 2 == 0)
+                    load_fragments<false>(words, weights + stage + 16 * group);
+                uint32_t low[4], high[4];
+                widen_e2m1(words[i % 2 * 2], low);
+                widen_e2m1(words[i % 2 * 2 + 1], high);
+                float part[4] = {};
+                multiply_unit<Format>(part, low, high, load_input(chunk, 4 * group, x[0]));
 #pragma unroll
                 for (int k = 0; k < 4; k++)
-                    sums[k] += scaled[k] * (k % 2 ? factors.y : factors.x);
+                    scaled[k] += part[k] * scale_in_word(codes[k / 2], i);
             }
-        } else {
-            uint4 pieces[2][2]; // [half][side]
-            float factors[2] = {};
+            float2 factors = shared_at<float2>(group_scales_at(chunk, side));
+#pragma unroll
+            for (int k = 0; k < 4; k++)
+                sums[k] += scaled[k] * (k % 2 ? factors.y : factors.x);
+        }
+    }
+
+    __device__ __forceinline__ void multiply_pieces(int stage, int chunk, float (&sums)[4]) {
+        float part[4] = {};
+#pragma unroll
+        for (int side = 0; side < 2; side++) {
+            uint32_t at = weights + stage + side * sizeof(uint4);
+            const uint4 pieces[] = {shared_at<uint4>(at),
+                                    shared_at<uint4>(at + HALF_ROWS * ROW_STRIDE)};
+#pragma unroll
+            for (int i = 0; i < UNITS / 8; i++) {
+                int unit = side * UNITS / 8 + i;
+                uint32_t low[4], high[4];
+                widen<Format>(pieces[0], i, low);
+                widen<Format>(pieces[1], i, high);
+                multiply_unit<Format>(Format == MATRIX_BF16 ? sums : part, low, high,
+                                      load_input(chunk, unit, x[unit % 2]));
+            }
+        }
+        if constexpr (Format == MATRIX_FP8) {
+            float2 factors = shared_at<float2>(group_scales_at(chunk, 0));
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-#pragma unroll
-                for (int side = 0; side < 2; side++)
-                    pieces[half][side] = reinterpret_cast<const uint4 *>(
-                        weights + stage + half * HALF_ROWS * ROW_STRIDE)[side];
-                int at = stage + half * HALF_ROWS * SCALE_STRIDE;
-                if constexpr (Format == MATRIX_FP8)
-                    factors[half] = scale_in_word(scales[at + skews[at]], 0);
-            }
-            float parts[2][4] = {};
-#pragma unroll
-            for (int unit = 0; unit < UNITS / 8; unit++)
-#pragma unroll
-                for (int side = 0; side < 2; side++) {
-                    uint32_t low[4], high[4];
-                    widen<Format>(pieces[0][side], unit, low);
-                    widen<Format>(pieces[1][side], unit, high);
-                    multiply_unit<Format>(parts[side], low, high, x[side * UNITS / 8 + unit]);
-                }
-            float2 x_factors = Format == MATRIX_FP8 ? *x_scales : float2{};
-#pragma unroll
-            for (int k = 0; k < 4; k++) {
-                float part = parts[0][k] + parts[1][k];
-                sums[k] += Format == MATRIX_FP8
-                               ? part * factors[k / 2] * (k % 2 ? x_factors.y : x_factors.x)
-                               : part;
+                int at = stage + half * HIGH_SCALES;
+                float scale = scale_in_word(
+                    shared_at<uint8_t>(scales + at + shared_at<uint8_t>(skews + at)), 0);
+                sums[2 * half] += part[2 * half] * (scale * factors.x);
+                sums[2 * half + 1] += part[2 * half + 1] * (scale * factors.y);
             }
         }
     }
+
+    uint32_t weights, scales, skews, input, input_scales; // this lane's, for chunk 0 of stage 0
+    bool has_input;
+    uint4 x[2] = {};
 };
 
 } // namespace narrow

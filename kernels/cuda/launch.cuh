@@ -12,8 +12,8 @@
 //  * Pointers to what earlier kernels wrote are never __restrict__ or read with __ldg: the compiler
 //    would be free to move such a load above the wait.
 //
-// Two products are resident at once, with a small kernel between them. Small kernels keep under
-// 16 KiB of shared memory and 16 Ki registers a block where they can.
+// A narrow product leaves 30 KiB of an SM's shared memory and half of its registers. Small kernels
+// keep within that where they can, or else the next product starts late on their SMs.
 #pragma once
 
 #include "backend.h"

@@ -5,11 +5,6 @@ typedef struct paged_shape {
     element_type type;
     int heads, kv_heads, head_dim, page_tokens;
     bool gains;
-    enum {
-        ALONE,
-        BETWEEN_PRODUCTS,
-        PRODUCTS_ONLY
-    } setting;
 } paged_shape;
 
 static tensor cache_rows(const kv_cache *cache, void *pages) {
@@ -37,12 +32,6 @@ static void *random_pages(trial *t, const paged_shape *shape, const ragged_batch
     return pages.data;
 }
 
-static product random_product(trial *t, int cols, tensor output) {
-    product made = {random_matrix(t, MATRIX_BF16, output.width, cols), output};
-    trial_cost(t, (double)matrix_data_bytes(&made.weight), 0);
-    return made;
-}
-
 // The two run back to back, as in a layer, so attention must wait for the newest keys.
 static void build_paged(trial *t, const void *given) {
     const paged_shape *shape = given;
@@ -60,26 +49,10 @@ static void build_paged(trial *t, const void *given) {
     store.key_gain = shape->gains ? random_floats(t, dim, 1, 0.2f) : NULL;
     store.frequencies = rotary_frequencies(t, dim / 2);
     tensor output = blank_tensor(t, shape->type, count, shape->heads * dim);
-    const int width = 2048;
-    if (shape->setting != ALONE)
-        STEP(t, linear,
-             &(linear_args){count, random_tensor(t, shape->type, count, width, 1),
-                            .product_count = 3,
-                            .products = {random_product(t, width, store.queries),
-                                         random_product(t, width, store.keys),
-                                         random_product(t, width, store.values)}});
-    if (shape->setting != PRODUCTS_ONLY) {
-        STEP(t, store_kv, &store);
-        STEP(t, paged_attention,
-             &(paged_attention_args){rows.on_device, store.queries, 1 / sqrtf((float)dim), cache,
-                                     output});
-    }
-    if (shape->setting != ALONE)
-        STEP(t, linear,
-             &(linear_args){count, shape->setting == PRODUCTS_ONLY ? store.queries : output,
-                            .product_count = 1,
-                            .products = {random_product(
-                                t, output.width, blank_tensor(t, shape->type, count, width))}});
+    STEP(t, store_kv, &store);
+    STEP(t, paged_attention,
+         &(paged_attention_args){rows.on_device, store.queries, 1 / sqrtf((float)dim), cache,
+                                 output});
 
     // In BF16, a few stored values round the other way, and probabilities are rounded too.
     bool exact = shape->type == ELEMENT_F32;
@@ -98,10 +71,9 @@ static void build_paged(trial *t, const void *given) {
 }
 
 static void add_paged(int uses, paged_shape shape) {
-    static const char *const settings[] = {"", "/layer", "/layer/products-only"};
-    ADD_CASE(build_paged, uses, &shape, "paged_attention/%s/%d:%dx%d/%s%s",
+    ADD_CASE(build_paged, uses, &shape, "paged_attention/%s/%d:%dx%d/%s",
              shape.type == ELEMENT_F32 ? "f32" : "bf16", shape.heads, shape.kv_heads,
-             shape.head_dim, shape.plan->name, settings[shape.setting]);
+             shape.head_dim, shape.plan->name);
 }
 
 KERNEL_CASES(paged_attention) {
@@ -113,15 +85,15 @@ KERNEL_CASES(paged_attention) {
         {"ragged", {{0, 150}, {301, 77}, {500, 1}, {0, 9}, {63, 2}}, .padding = 2},
     };
     for (const batch_plan *plan = checked; plan < checked + COUNT_OF(checked); plan++) {
-        add_paged(CHECKED, (paged_shape){plan, ELEMENT_BF16, 32, 4, 128, 16, true, ALONE});
-        add_paged(CHECKED, (paged_shape){plan, ELEMENT_BF16, 9, 3, 64, 64, false, ALONE});
-        add_paged(CHECKED, (paged_shape){plan, ELEMENT_F32, 6, 2, 48, 16, true, ALONE});
+        add_paged(CHECKED, (paged_shape){plan, ELEMENT_BF16, 32, 4, 128, 16, true});
+        add_paged(CHECKED, (paged_shape){plan, ELEMENT_BF16, 9, 3, 64, 64, false});
+        add_paged(CHECKED, (paged_shape){plan, ELEMENT_F32, 6, 2, 48, 16, true});
     }
     for (int i = 2; i <= 4; i += 2) {
-        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 2, 2, 128, 128, false, ALONE});
-        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 24, 1, 64, 4, false, ALONE});
-        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 40, 2, 128, 16, true, ALONE});
-        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 4, 2, 256, 32, true, ALONE});
+        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 2, 2, 128, 128, false});
+        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 24, 1, 64, 4, false});
+        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 40, 2, 128, 16, true});
+        add_paged(CHECKED, (paged_shape){&checked[i], ELEMENT_BF16, 4, 2, 256, 32, true});
     }
 
     static const batch_plan timed[] = {
@@ -131,8 +103,5 @@ KERNEL_CASES(paged_attention) {
         {"prefill-4K", .runs = {{0, 4096}}},
     };
     for (const batch_plan *plan = timed; plan < timed + COUNT_OF(timed); plan++)
-        add_paged(TIMED, (paged_shape){plan, ELEMENT_BF16, 32, 4, 128, 16, true, ALONE});
-    for (int i = 0; i < 3; i++)
-        add_paged(TIMED, (paged_shape){&timed[i > 0], ELEMENT_BF16, 32, 4, 128, 16, true,
-                                       i < 2 ? BETWEEN_PRODUCTS : PRODUCTS_ONLY});
+        add_paged(TIMED, (paged_shape){plan, ELEMENT_BF16, 32, 4, 128, 16, true});
 }

@@ -8,7 +8,6 @@ typedef enum score_twist {
     NEAR_EQUAL, // scores differ in their last dozen bits; unpacked, with one head
     NANS,       // most keys are NaN, and so are the head weights of the second row
     IMPOSED,
-    PRODUCTS_ONLY, // what a layer takes without its attention
 } score_twist;
 
 typedef struct sparse_shape {
@@ -314,81 +313,6 @@ static void build_attend(trial *t, const void *given) {
     }
 }
 
-// A layer's attention between its products, as a decode step chains them.
-
-static product random_product(const sparse_trial *s, matrix_format format, int cols, tensor to) {
-    product made = {random_matrix(s->t, format, to.width, cols), to};
-    trial_cost(s->t, (double)matrix_data_bytes(&made.weight), 0);
-    return made;
-}
-
-static void build_layer(trial *t, const void *given) {
-    const sparse_shape *shape = given;
-    const int width = 4096, rank = 1024, index_heads = 64, groups = shape->heads / 8;
-    sparse_trial *s = begin_sparse(t, shape);
-    sparse_cache *cache = &s->cache;
-    batch rows = s->rows.on_device;
-    bool indexed = shape->ratio == OVERLAP_RATIO, attends = shape->twist != PRODUCTS_ONLY;
-    add_window(s);
-    cache->attention = random_compressor(s, ENTRY_DIM, 0);
-    add_compressed_entries(s);
-    if (indexed) {
-        cache->index = random_compressor(s, INDEX_DIM, 0);
-        add_index_keys(s);
-    }
-
-    tensor low_rank = blank_tensor(t, ELEMENT_BF16, rows.count, rank);
-    tensor latent = blank_tensor(t, ELEMENT_F32, rows.count, ENTRY_DIM);
-    tensor weights = blank_tensor(t, ELEMENT_F32, rows.count, index_heads);
-    const tensor projected[] = {low_rank,
-                                latent,
-                                cache->attention.values,
-                                cache->attention.gates,
-                                cache->index.values,
-                                cache->index.gates,
-                                weights};
-    linear_args inputs = {rows.count, random_tensor(t, ELEMENT_BF16, rows.count, width, 1),
-                          .quantise = true, .product_count = indexed ? 7 : 4};
-    for (int i = 0; i < inputs.product_count; i++)
-        inputs.products[i] =
-            random_product(s, i < 2 ? MATRIX_FP8 : MATRIX_BF16, width, projected[i]);
-    STEP(t, linear, &inputs);
-    if (attends)
-        STEP(t, store_entries,
-             &(store_entries_args){rows, *cache, latent, random_floats(t, ENTRY_DIM, 1, 0.3f)});
-
-    tensor queries = blank_tensor(t, ELEMENT_BF16, rows.count, shape->heads * ENTRY_DIM);
-    tensor index_queries = blank_tensor(t, ELEMENT_BF16, rows.count, index_heads * INDEX_DIM);
-    linear_args up = {rows.count, low_rank, random_floats(t, rank, 1, 0.3f), .norm_epsilon = 1e-6f,
-                      .quantise = true};
-    up.products[up.product_count++] = random_product(s, MATRIX_FP8, rank, queries);
-    if (indexed)
-        up.products[up.product_count++] = random_product(s, MATRIX_FP8, rank, index_queries);
-    STEP(t, linear, &up);
-
-    int32_t *picks =
-        indexed ? blank_buffer(t, sizeof *picks * rows.count * shape->pick_count) : NULL;
-    tensor attended = random_tensor(t, ELEMENT_BF16, rows.count, queries.width, 1);
-    if (attends && indexed)
-        STEP(t, select_entries,
-             &(select_entries_args){rows, *cache, index_queries, weights, shape->pick_count,
-                                    .picks = picks});
-    if (attends)
-        STEP(t, sparse_attention,
-             &(sparse_attention_args){rows, *cache, queries, random_floats(t, shape->heads, 3, 2),
-                                      shape->pick_count, picks, attended});
-
-    tensor grouped = blank_tensor(t, ELEMENT_BF16, rows.count, groups * rank);
-    STEP(t, linear,
-         &(linear_args){
-             rows.count, attended, .groups = groups, .product_count = 1,
-             .products = {random_product(s, MATRIX_FP8, queries.width / groups, grouped)}});
-    tensor output = blank_tensor(t, ELEMENT_BF16, rows.count, width);
-    STEP(t, linear,
-         &(linear_args){rows.count, grouped, .quantise = true, .product_count = 1,
-                        .products = {random_product(s, MATRIX_FP8, grouped.width, output)}});
-}
-
 // The cases.
 
 enum {
@@ -419,7 +343,6 @@ static const batch_plan longest = {
 
 static const batch_plan one_4k = {"1x4K", .runs = {{4100, 1}}, .limit = LIMIT};
 static const batch_plan one_8k = {"1x8K", .runs = {{8191, 1}}, .limit = LIMIT};
-static const batch_plan past_8k = {"1x8.3K", .runs = {{8501, 1}}, .limit = LIMIT};
 static const batch_plan one_128k = {"1x128K", .runs = {{131071, 1}}, .limit = LIMIT};
 static const batch_plan one_1m = {"1x1M", .runs = {{LIMIT - 1, 1}}, .limit = LIMIT};
 static const batch_plan batch_8 = {"8x8K", {{8191, 1}}, .repeats = 7, .limit = LIMIT};
@@ -430,11 +353,9 @@ static const batch_plan prefill = {"prefill-2K@6K", .runs = {{6144, 2048}}};
 static const batch_plan late_prefill = {"prefill-512@512K", .runs = {{LIMIT / 2, 512}}};
 
 static void add_sparse(case_builder *build, int uses, sparse_shape shape) {
-    static const char *const twists[] = {"",     "/ties",    "/near-equal",
-                                         "/nan", "/imposed", "/products-only"};
+    static const char *const twists[] = {"", "/ties", "/near-equal", "/nan", "/imposed"};
     const char *operation = build == build_store    ? "store_entries"
                             : build == build_select ? "select_entries"
-                            : build == build_layer  ? "attention_layer"
                                                     : "sparse_attention";
     ADD_CASE(build, uses, &shape, "%s/%s/r%d/h%d/k%d/%s%s", operation,
              shape.packed ? "packed" : "f32", shape.ratio, shape.heads, shape.pick_count,
@@ -515,13 +436,4 @@ KERNEL_CASES(sparse_attention) {
     add_sparse(build_attend, TIMED, SHAPE(&one_8k, true, 4, 8, 512));
     add_sparse(build_attend, TIMED, SHAPE(&prefill, true, 4, 8, 512));
     add_sparse(build_attend, TIMED, SHAPE(&prefill, false, 4, 64, 512));
-}
-
-KERNEL_CASES(attention_layer) {
-    for (int heads = 8; heads <= 64; heads *= 8) {
-        add_sparse(build_layer, TIMED, SHAPE(&past_8k, true, 4, heads, 512));
-        add_sparse(build_layer, TIMED, SHAPE(&past_8k, true, 4, heads, 512, PRODUCTS_ONLY));
-        add_sparse(build_layer, TIMED, SHAPE(&past_8k, true, 128, heads));
-        add_sparse(build_layer, TIMED, SHAPE(&past_8k, true, 128, heads, 0, PRODUCTS_ONLY));
-    }
 }

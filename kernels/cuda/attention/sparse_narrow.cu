@@ -242,8 +242,9 @@ __device__ void open_workspace(const entry_list &list, float frequency, workspac
         space.squares[threadIdx.x / WARPS][threadIdx.x % WARPS] = 1;
     if (is_rotary_warp())
         space.turns[threadIdx.x % WARP] = turn_by(list.row.position, frequency);
-    if (threadIdx.x < STAGES) {
-        space.filled[threadIdx.x].init(TILE);
+    if (threadIdx.x == 0) {
+        for (mbarrier &filled : space.filled)
+            filled.init(TILE);
         publish_barriers();
     }
     __syncthreads();

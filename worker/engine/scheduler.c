@@ -196,25 +196,38 @@ static void plan_chunk(scheduler *self, sequence *item, int most_rows) {
     add_rows(self, item, end);
 }
 
+static bool has_far_to_go(const scheduler *self, const sequence *item) {
+    return item->prefill_end - item->planned > LONG_PROMPT_STEPS * self->limits.max_rows;
+}
+
 // Of requests that arrive together with one prefix, the first computes it and the others wait.
-static bool should_wait_to_share(const scheduler *self, const sequence *item, cache_hit hit) {
+static const sequence *find_sharer(const scheduler *self, const sequence *item, cache_hit hit) {
     const sequence *other = TAILQ_FIRST(&self->running.all);
     while (other && !cache_will_share(&self->cache, &item->claim, hit, &other->claim))
         other = TAILQ_NEXT(other, link);
-    return other != NULL;
+    return other;
 }
 
-static bool admit(scheduler *self, sequence *item, int *cached_pages_left) {
+typedef enum admission {
+    ADMITTED,
+    MUST_WAIT,
+    STANDS_ASIDE, // it waits for a long prompt's pages, which those behind it need not
+} admission;
+
+static admission admit(scheduler *self, sequence *item, int *cached_pages_left) {
     // One that was pre-empted may have a token still to come.
     if (item->in_flight || !self->free_slots.count)
-        return false;
+        return MUST_WAIT;
     int length = sequence_length(item);
     cache_hit hit = cache_look_up(&self->cache, &item->claim, item->asked.tokens.items, length);
+    const sequence *sharer = find_sharer(self, item, hit);
+    if (sharer)
+        return has_far_to_go(self, sharer) ? STANDS_ASIDE : MUST_WAIT;
     *cached_pages_left -= hit.length / self->limits.cache.page_tokens;
     // A spare page for each that runs, or this one would soon be pre-empted.
-    if (*cached_pages_left < 0 || should_wait_to_share(self, item, hit) ||
+    if (*cached_pages_left < 0 ||
         !cache_admit(&self->cache, &item->claim, hit, length, self->running.count))
-        return false;
+        return MUST_WAIT;
 
     list_remove(&self->waiting, item);
     list_append(&self->running, item);
@@ -224,11 +237,21 @@ static bool admit(scheduler *self, sequence *item, int *cached_pages_left) {
     if (item->cached_tokens < 0)
         item->cached_tokens = (int)MIN(hit.length, item->asked.prompt_length);
     draft_resume(&self->draft, item, hit);
-    return true;
+    return ADMITTED;
 }
 
-static bool has_far_to_go(const scheduler *self, const sequence *item) {
-    return item->prefill_end - item->planned > LONG_PROMPT_STEPS * self->limits.max_rows;
+static void plan_new_prompts(scheduler *self, int kept) {
+    int cached_pages_left = limits_cached_pages(&self->limits);
+    int may_stand_aside = self->limits.slots; // each costs a look-up in every step
+    for (sequence *item = TAILQ_FIRST(&self->waiting.all), *next; item && rows_left(self) > kept;
+         item = next) {
+        next = TAILQ_NEXT(item, link);
+        admission outcome = admit(self, item, &cached_pages_left);
+        if (outcome == MUST_WAIT || (outcome == STANDS_ASIDE && may_stand_aside-- == 0))
+            return;
+        if (outcome == ADMITTED && !has_far_to_go(self, item))
+            plan_chunk(self, item, rows_left(self) - kept);
+    }
 }
 
 // Those under way, and then new ones, in all but `kept` of the rows.
@@ -237,11 +260,7 @@ static void plan_short_prompts(scheduler *self, int kept) {
     for (; item && rows_left(self) > kept; item = TAILQ_NEXT(item, link))
         if (item->planned < item->prefill_end && !has_far_to_go(self, item))
             plan_chunk(self, item, rows_left(self) - kept);
-    int cached_pages_left = limits_cached_pages(&self->limits);
-    while (rows_left(self) > kept && (item = TAILQ_FIRST(&self->waiting.all)) &&
-           admit(self, item, &cached_pages_left))
-        if (!has_far_to_go(self, item))
-            plan_chunk(self, item, rows_left(self) - kept);
+    plan_new_prompts(self, kept);
 }
 
 static sequence *oldest_long_prompt(const scheduler *self) {

@@ -107,6 +107,24 @@ static void a_long_prompt_and_short_ones_share_the_rows(void **state) {
     simulation_close(&run);
 }
 
+static void those_that_wait_for_a_long_prompt_hold_up_nobody(void **state) {
+    (void)state;
+    const int shared = 20 * ROWS, copies = 12;
+    simulation run = open_with(shared + PAGE, 4096);
+    for (int id = 1; id <= copies; id++)
+        submit(&run, (unsigned)id, shared, shared + 10, 1);
+    for (unsigned id = 100; id < 115; id++) {
+        submit(&run, id, 0, 10, 1);
+        step(&run);
+        assert_int_equal(run.events.count, id - 99);
+        assert_int_equal(last_event(&run).id, id);
+    }
+    simulation_drain(&run);
+    assert_int_equal(last_event(&run).id, copies);
+    assert_int_equal(run.rows, shared + 10 * (copies + 15));
+    simulation_close(&run);
+}
+
 static void the_next_step_is_planned_before_this_one_is_back(void **state) {
     (void)state;
     simulation run = open_with(1024, 8);
@@ -227,6 +245,7 @@ int main(void) {
         cmocka_unit_test(snapshots_do_not_lengthen_a_prefill),
         cmocka_unit_test(prompts_never_hold_up_decoding),
         cmocka_unit_test(a_long_prompt_and_short_ones_share_the_rows),
+        cmocka_unit_test(those_that_wait_for_a_long_prompt_hold_up_nobody),
         cmocka_unit_test(the_next_step_is_planned_before_this_one_is_back),
         cmocka_unit_test(requests_that_arrive_together_share_their_prefix),
         cmocka_unit_test(a_conversation_goes_on_from_its_last_answer),

@@ -112,6 +112,10 @@ static shoal_status read_flag(settings_user user, int argc, char *const *argv, i
         if (!setting_is_for(row, user) || strlen(flag.text) != length ||
             strncmp(flag.text, word, length) != 0)
             continue;
+        // A later flag overrules an earlier one, but whoever repeats these means both.
+        if ((id == SETTING_set || id == SETTING_stop) && values->given[id])
+            return FAIL(SHOAL_INVALID_ARGUMENT, "give %s only once: %s %s", flag.text, flag.text,
+                        row->placeholder);
         if (word[length] == '=')
             return settings_set(values, id, word + length + 1);
         if (row->kind == KIND_SWITCH)

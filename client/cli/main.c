@@ -1,14 +1,10 @@
 // The `shoal` command: picks a subcommand, parses its flags, and reports its failure.
 #include "client/cli/commands.h"
+#include "common/command_end.h"
 #include "common/numbers.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum {
-    EXIT_USAGE = 2
-};
 
 static const command *const commands[] = {
     &serve_command, &generate_command, &chat_command,     &status_command,
@@ -23,18 +19,6 @@ static void write_overview(FILE *out) {
     fputs(
         "\n`shoal COMMAND --help` lists a command's flags; `shoal --version` names the release.\n",
         out);
-}
-
-// One line, whatever the message quotes.
-static int report(const char *name, int exit_status) {
-    char *message = memory_format("%s", status_message());
-    for (char *at = message; *at; at++)
-        if ((unsigned char)*at < ' ')
-            *at = ' ';
-    fflush(stdout);
-    fprintf(stderr, "shoal%s%s: error: %s\n", *name ? " " : "", name, message);
-    free(message);
-    return exit_status;
 }
 
 static shoal_status parse(const command *chosen, int argc, char **argv, settings *values) {
@@ -53,16 +37,14 @@ static int run(const command *chosen, int argc, char **argv) {
     if (chosen->run_unparsed) {
         status = chosen->run_unparsed(argc, argv);
     } else if (parse(chosen, argc, argv, &values) != SHOAL_OK) {
-        return report(chosen->name, EXIT_USAGE);
+        return command_report(chosen->name, EXIT_USAGE);
     } else if (values.help) {
         settings_write_help(stdout, chosen->user, chosen->usage);
     } else {
         log_start(chosen->name, settings_log_level(&values));
         status = chosen->run(&values);
     }
-    if (status == SHOAL_OK && fflush(stdout) != 0)
-        status = FAIL(SHOAL_DATA_LOSS, "cannot write the output: %s", strerror(errno));
-    return status == SHOAL_OK ? EXIT_SUCCESS : report(chosen->name, EXIT_FAILURE);
+    return command_end(chosen->name, status);
 }
 
 int main(int argc, char **argv) {
@@ -83,5 +65,5 @@ int main(int argc, char **argv) {
         if (strcmp(name, commands[index]->name) == 0)
             return run(commands[index], argc - 1, argv + 1);
     status_set_message("unknown command '%s'; `shoal --help` lists the commands", name);
-    return report("", EXIT_USAGE);
+    return command_report("", EXIT_USAGE);
 }

@@ -47,6 +47,12 @@ def test_a_prompt_saved_on_windows(cluster):
     assert answer(stdin="\ufeffTranslate:\r\nfish\r\n") == answer("Translate:\nfish")
 
 
+def test_a_second_stop_string_is_refused_rather_than_lost():
+    result = shoal("generate", "--stop", "a", "--stop", "b", "Hello", check=False)
+    assert result.returncode == 2
+    assert "give --stop only once" in result.stderr
+
+
 def test_generate_raw_with_a_stop_string(cluster):
     flags = ("--raw", "--json", "--stop", "6", *GREEDY)
     result = json.loads(cluster.shoal("generate", *flags, "1, 2, 3, 4,").stdout)

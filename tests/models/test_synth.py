@@ -63,6 +63,20 @@ def test_bad_changes_write_nothing(tmp_path, changes, cause):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--sed", 1], "unknown flag --sed"),
+        (["--set", "vocab_size=400", "--set=num_hidden_layers=1"], "give --set only once"),
+    ],
+)
+def test_flags_that_cannot_be_read(tmp_path, flags, cause):
+    result = shoal("synth", LLAMA, tmp_path / "out", *flags, check=False)
+    assert result.returncode == 2
+    assert result.stderr.startswith(f"shoal synth: error: {cause}")
+    assert not (tmp_path / "out").exists()
+
+
 def test_nothing_is_written_over(tmp_path):
     (tmp_path / "config.json").write_text("precious")
     assert "is not empty" in shoal("synth", LLAMA, tmp_path, check=False).stderr

@@ -1,5 +1,6 @@
 #include "worker/tools/tool.h"
 
+#include "common/command_end.h"
 #include "worker/weights/loader.h"
 
 #include <stdlib.h>
@@ -24,16 +25,12 @@ shoal_status declare_rank(const json_t *config, model_shard shard, weight_plan *
 int run_tool(settings_user user, const char *usage, int argc, char **argv,
              shoal_status (*run)(const settings *options)) {
     settings options;
-    shoal_status status = settings_parse(user, argc, argv, &options);
-    if (status == SHOAL_OK && options.help) {
+    if (settings_parse(user, argc, argv, &options) != SHOAL_OK)
+        return command_report(argv[0], EXIT_USAGE);
+    if (options.help) {
         settings_write_help(stdout, user, usage);
-    } else if (status == SHOAL_OK) {
-        log_start(argv[0], settings_log_level(&options));
-        status = run(&options);
-    }
-    if (status == SHOAL_OK)
         return EXIT_SUCCESS;
-    fflush(stdout);
-    log_error("%s", status_message());
-    return EXIT_FAILURE;
+    }
+    log_start(argv[0], settings_log_level(&options));
+    return command_end(argv[0], run(&options));
 }

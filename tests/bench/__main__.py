@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 from bench import kernels, served
-from bench.session import Session
+from bench.campaign import Campaign
 
 # In the order in which they run. The first six share one cluster.
 SECTIONS = {
@@ -57,19 +57,19 @@ def main() -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     wanted, failed = options.sections or set(SECTIONS) - {"batch"}, []
     with tempfile.TemporaryDirectory() as scratch:
-        session = Session(options, Path(scratch))
+        campaign = Campaign(options, Path(scratch))
         try:
             for name in [name for name in SECTIONS if name in wanted]:
-                session.section, began = name, time.monotonic()
+                campaign.section, began = name, time.monotonic()
                 try:
-                    SECTIONS[name](session)
+                    SECTIONS[name](campaign)
                 except Exception:  # the other sections may still be sound
                     traceback.print_exc()
                     failed.append(name)
-                    session.stop_cluster()
+                    campaign.stop_cluster()
                 print(f"# {name} took {time.monotonic() - began:.1f} s", flush=True)
         finally:
-            session.stop_cluster()
+            campaign.stop_cluster()
     if failed:
         print(f"failed: {' '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0

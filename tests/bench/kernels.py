@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from bench.session import Session
+from bench.campaign import Campaign
 from harness import BUILD_DIR, program, run
 
 # Each 33 MB matrix's case, and its shape. cuBLASLt does wo_a's eight groups as one product.
@@ -32,10 +32,10 @@ def test_program(name: str) -> object:
     return built if built.exists() else program(name)
 
 
-def time_cases(session: Session, names: list[str]) -> dict[str, Timing]:
+def time_cases(campaign: Campaign, names: list[str]) -> dict[str, Timing]:
     lines = run(test_program("kernel_cases"), "--time", *names).stdout
-    session.keep("kernels.txt", lines)
-    session.note("kernels", lines.splitlines()[0])
+    campaign.keep("kernels.txt", lines)
+    campaign.note("kernels", lines.splitlines()[0])
     pattern = r"^(\S+) +(\S+) us +floor +(\S+) us .* GB/s(?: +(\S+) TFLOP/s)?"
     return {
         name: Timing(float(us), float(floor), float(tflops or 0))
@@ -43,20 +43,20 @@ def time_cases(session: Session, names: list[str]) -> dict[str, Timing]:
     }
 
 
-def kernels(session: Session) -> None:
+def kernels(campaign: Campaign) -> None:
     """MXFP4 experts, FP8 products beside cuBLASLt, and sparse attention in prefill."""
-    session.stop_cluster()
+    campaign.stop_cluster()
     products = [(name, rows, *MATRICES[name]) for name in MATRICES for rows in ROWS]
     cases = [f"{case}/{rows}" for _, rows, case, _ in products]
-    timed = time_cases(session, [*cases, EXPERTS_DECODE, *EXPERTS_PREFILL.values(), ATTENTION])
-    session.note("MXFP4 experts, decode", timed[EXPERTS_DECODE].of_bandwidth(), "≥ 85%")
+    timed = time_cases(campaign, [*cases, EXPERTS_DECODE, *EXPERTS_PREFILL.values(), ATTENTION])
+    campaign.note("MXFP4 experts, decode", timed[EXPERTS_DECODE].of_bandwidth(), "≥ 85%")
     for rows, case in EXPERTS_PREFILL.items():
         target = "≥ 750 TFLOP/s" if rows == 512 else ""
-        session.note(
+        campaign.note(
             f"MXFP4 experts, {rows} rows each", f"{timed[case].tflops:.0f} TFLOP/s", target
         )
     measured = f"{timed[ATTENTION].tflops:.0f} TFLOP/s"
-    session.note("sparse attention in prefill", measured, "≥ 500 TFLOP/s")
+    campaign.note("sparse attention in prefill", measured, "≥ 500 TFLOP/s")
 
     shapes = [f"{shape}x{rows}" for _, rows, _, shape in products]
     peer = run(test_program("time_cublaslt"), *shapes).stdout.splitlines()
@@ -64,4 +64,4 @@ def kernels(session: Session) -> None:
         whole, blocks = map(float, line.split()[1:])
         baseline = f"cuBLASLt {blocks:.1f} µs with block scales, {whole:.1f} with one"
         measured = f"{timed[case].of_bandwidth()}; {baseline}"
-        session.note(f"FP8 {name}, rows: {rows}", measured, "≥ 88%, and ahead of cuBLASLt")
+        campaign.note(f"FP8 {name}, rows: {rows}", measured, "≥ 88%, and ahead of cuBLASLt")

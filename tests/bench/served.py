@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from bench import models
-from bench.session import Session
+from bench.campaign import Campaign
 from harness import ROOT, Cluster, run
 from harness.measuring import bench, profiling
 
@@ -29,11 +29,11 @@ H20_KERNELS = [
 ]
 
 
-def whole_v4(session: Session) -> Cluster:
-    changes = models.v4_flash(session.options.layers, session.options.experts)
-    cache = "16K" if session.small else "1M"
-    return session.cluster(
-        session.model("v4", "deepseek_v4", changes),
+def whole_v4(campaign: Campaign) -> Cluster:
+    changes = models.v4_flash(campaign.options.layers, campaign.options.experts)
+    cache = "16K" if campaign.small else "1M"
+    return campaign.cluster(
+        campaign.model("v4", "deepseek_v4", changes),
         *("--max-rows", 8 * K, "--max-sequences", STREAMS),
         *("--cache-tokens", cache, "--snapshots", SNAPSHOTS),
     )
@@ -47,14 +47,14 @@ def lengths(tokens: int, answer: int, streams: int = 1) -> list[object]:
 
 
 def profiled(
-    session: Session, cluster: Cluster, name: str, flags: list[object], load: list[object]
+    campaign: Campaign, cluster: Cluster, name: str, flags: list[object], load: list[object]
 ) -> tuple[Any, Any]:
     """The first rank's profile, and the load's figures."""
-    trace = ["--trace", session.out / f"{name}.trace.json"] if session.options.traces else []
+    trace = ["--trace", campaign.out / f"{name}.trace.json"] if campaign.options.traces else []
     with profiling(cluster, "--kernels", *trace, *flags, patience=5) as profile:
         figures = bench(cluster, *load)
-    session.keep(f"{name}.txt", profile.table)
-    session.keep(f"{name}.json", profile.ranks)
+    campaign.keep(f"{name}.txt", profile.table)
+    campaign.keep(f"{name}.json", profile.ranks)
     return profile.ranks[0], figures
 
 
@@ -72,148 +72,148 @@ def against_floor(ms: float, rank: Any) -> str:
 
 
 def one_sequence(
-    session: Session, cluster: Cluster, name: str, tokens: int, seed: int
+    campaign: Campaign, cluster: Cluster, name: str, tokens: int, seed: int
 ) -> tuple[Any, Any]:
     """The profile takes its prompt from the prefix cache."""
-    tokens, steps = session.tokens(tokens), 4 if session.small else 32
+    tokens, steps = campaign.tokens(tokens), 4 if campaign.small else 32
     timed = bench(cluster, "--seed", seed, *lengths(tokens, 3 * steps))
     load = ["--seed", seed, *lengths(tokens, steps + 4)]
-    rank, _ = profiled(session, cluster, name, ["--decoding", 1, "--steps", steps], load)
-    if session.results.get("model") != rank["model"]:
-        session.results["model"] = rank["model"]
-        session.note("model", f"{rank['model']}; {rank['device']}")
+    rank, _ = profiled(campaign, cluster, name, ["--decoding", 1, "--steps", steps], load)
+    if campaign.results.get("model") != rank["model"]:
+        campaign.results["model"] = rank["model"]
+        campaign.note("model", f"{rank['model']}; {rank['device']}")
     return rank, timed
 
 
-def decode(session: Session) -> None:
+def decode(campaign: Campaign) -> None:
     """One sequence at 4K and at 8K, and the GPU's idle time."""
     for context, target in (4, "≤ 2 × floor"), (8, "≤ 1.35 × floor"):
         name = f"decode-{context}K"
-        rank, timed = one_sequence(session, whole_v4(session), name, context * K, context)
-        session.results[name] = token_ms(timed)
-        session.note(
-            f"one sequence, {context}K", against_floor(session.results[name], rank), target
+        rank, timed = one_sequence(campaign, whole_v4(campaign), name, context * K, context)
+        campaign.results[name] = token_ms(timed)
+        campaign.note(
+            f"one sequence, {context}K", against_floor(campaign.results[name], rank), target
         )
     step = rank["decode"]
     idle = f"{step['idle_ms'] / step['ms']:.2%} of {step['ms']:.3f} ms, with CUPTI attached"
-    session.note("GPU idle in steady decode, over HTTP", idle, "≤ 2%")
+    campaign.note("GPU idle in steady decode, over HTTP", idle, "≤ 2%")
     calls = ", ".join(f"{row['count']:g} {name}" for name, row in step["calls"].items())
-    session.note("CUDA calls in a decode step", f"{calls}; {step['kernels']:.0f} kernels")
+    campaign.note("CUDA calls in a decode step", f"{calls}; {step['kernels']:.0f} kernels")
 
 
-def prefill(session: Session) -> None:
+def prefill(campaign: Campaign) -> None:
     """Prompts of 8,192 tokens, one at a time."""
-    cluster, tokens = whole_v4(session), session.tokens(8 * K)
+    cluster, tokens = whole_v4(campaign), campaign.tokens(8 * K)
     timed = bench(cluster, *lengths(tokens, 1), "--requests", 3)
     ms = timed["first_token_ms"]["p50"]
-    rank, _ = profiled(session, cluster, "prefill", [], lengths(tokens, 1))
+    rank, _ = profiled(campaign, cluster, "prefill", [], lengths(tokens, 1))
     steps = rank["prefill"]
     floor = steps["floor_ms"] * steps["steps"]
     # The GPU's time alone: a request's way to it would flatter `streams`, which hides that.
-    session.results["prefill"] = steps["ms"] * steps["steps"]
+    campaign.results["prefill"] = steps["ms"] * steps["steps"]
     measured = (
         f"{1e3 * tokens / ms:,.0f} tokens/s: {ms:.1f} ms to the first token, floor {floor:.1f}"
     )
-    session.note("prefill of 8,192 tokens", measured, "≥ 20,000 tokens/s")
+    campaign.note("prefill of 8,192 tokens", measured, "≥ 20,000 tokens/s")
 
 
-def decode_together(session: Session, label: str, prompts: list[object]) -> float:
+def decode_together(campaign: Campaign, label: str, prompts: list[object]) -> float:
     """The profile covers few of the steps, so the median gap is of one without it."""
-    load = [*lengths(session.tokens(8 * K), 48, STREAMS), *prompts]
+    load = [*lengths(campaign.tokens(8 * K), 48, STREAMS), *prompts]
     flags: list[object] = ["--decoding", STREAMS, "--steps", 8]
-    rank, timed = profiled(session, whole_v4(session), "decode-64", flags, load)
+    rank, timed = profiled(campaign, whole_v4(campaign), "decode-64", flags, load)
     experts, ms = rank["decode"]["operations"]["experts"], timed["gap_ms"]["p50"]
     distinct = f"{experts['distinct_experts'] / experts['count']:.1f} distinct experts a layer"
-    session.note(label, f"{against_floor(ms, rank)}; {distinct}", "≤ 1.4 × floor")
+    campaign.note(label, f"{against_floor(ms, rank)}; {distinct}", "≤ 1.4 × floor")
     return ms
 
 
-def streams(session: Session) -> None:
+def streams(campaign: Campaign) -> None:
     """64 streams of 8,192 in and 1,024 out, and then their decode step alone."""
-    if "prefill" not in session.results:
-        prefill(session)
-    tokens, answer = session.tokens(8 * K), session.tokens(K)
-    timed = bench(whole_v4(session), "--seed", STREAMS, *lengths(tokens, answer, STREAMS))
-    session.keep("streams.json", timed)
-    step_ms = decode_together(session, "64 sequences, 8K each", ["--seed", STREAMS])
-    apart = (STREAMS * session.results["prefill"] + (answer - 1) * step_ms) / 1e3
+    if "prefill" not in campaign.results:
+        prefill(campaign)
+    tokens, answer = campaign.tokens(8 * K), campaign.tokens(K)
+    timed = bench(whole_v4(campaign), "--seed", STREAMS, *lengths(tokens, answer, STREAMS))
+    campaign.keep("streams.json", timed)
+    step_ms = decode_together(campaign, "64 sequences, 8K each", ["--seed", STREAMS])
+    apart = (STREAMS * campaign.results["prefill"] + (answer - 1) * step_ms) / 1e3
     measured = (
         f"{apart / timed['seconds']:.1%}: {timed['seconds']:.1f} s against {apart:.1f} s apart; "
         f"{timed['tokens_per_second']:,.0f} tokens/s in and out; "
         f"p99 gap {timed['gap_ms']['p99']:.0f} ms"
     )
-    session.note("64 streams of 8,192 in and 1,024 out, over HTTP", measured, "≥ 85%")
+    campaign.note("64 streams of 8,192 in and 1,024 out, over HTTP", measured, "≥ 85%")
 
 
-def batch(session: Session) -> None:
+def batch(campaign: Campaign) -> None:
     """The step of 64 sequences without the long prefill of `streams`: they share a prefix."""
-    draw, tokens = random.Random(0), session.tokens(8 * K)
+    draw, tokens = random.Random(0), campaign.tokens(8 * K)
     prefix = [draw.randrange(512) for _ in range(tokens - 1)]
-    prompts = session.scratch / "prompts.jsonl"
+    prompts = campaign.scratch / "prompts.jsonl"
     lines = [json.dumps({"prompt": [*prefix, last, last]}) for last in range(STREAMS)]
     prompts.write_text("\n".join(lines))
-    decode_together(session, "64 sequences that share an 8K prefix", ["--workload", prompts])
+    decode_together(campaign, "64 sequences that share an 8K prefix", ["--workload", prompts])
 
 
-def long(session: Session) -> None:
+def long(campaign: Campaign) -> None:
     """One sequence at 128K, against 8K."""
-    if "decode-8K" not in session.results:
-        decode(session)
-    rank, timed = one_sequence(session, whole_v4(session), "decode-128K", 128 * K, 128)
+    if "decode-8K" not in campaign.results:
+        decode(campaign)
+    rank, timed = one_sequence(campaign, whole_v4(campaign), "decode-128K", 128 * K, 128)
     ms = token_ms(timed)
     rate = 1e3 * timed["input_tokens"] / timed["first_token_ms"]["mean"]
-    measured = f"{ms / session.results['decode-8K'] - 1:+.1%}: {against_floor(ms, rank)}"
-    session.note("one sequence at 128K, against 8K", measured, "≤ +15%")
-    session.note("prefill of 128K tokens", f"{rate:,.0f} tokens/s")
+    measured = f"{ms / campaign.results['decode-8K'] - 1:+.1%}: {against_floor(ms, rank)}"
+    campaign.note("one sequence at 128K, against 8K", measured, "≤ +15%")
+    campaign.note("prefill of 128K tokens", f"{rate:,.0f} tokens/s")
 
 
-def million(session: Session) -> None:
+def million(campaign: Campaign) -> None:
     """A prompt that fills the context of 1M tokens, less its answer."""
-    cluster = whole_v4(session)
-    rank, timed = one_sequence(session, cluster, "decode-1M", K * K - 128, 1)
+    cluster = whole_v4(campaign)
+    rank, timed = one_sequence(campaign, cluster, "decode-1M", K * K - 128, 1)
     computed = timed["input_tokens"] - timed["cached_tokens"]
     seconds = timed["first_token_ms"]["mean"] / 1e3
     measured = f"{computed:,} tokens in {seconds:.1f} s: {computed / seconds:,.0f} tokens/s"
-    session.note("prefill of 1M tokens", measured)
-    session.note("one sequence at 1M", against_floor(token_ms(timed), rank))
-    predicted = models.v4_state_bytes(session.options.layers, K * K, STREAMS, SNAPSHOTS)
+    campaign.note("prefill of 1M tokens", measured)
+    campaign.note("one sequence at 1M", against_floor(token_ms(timed), rank))
+    predicted = models.v4_state_bytes(campaign.options.layers, K * K, STREAMS, SNAPSHOTS)
     planned = re.findall(r"memory: (.*)", cluster.log())[0]
     figure = f"memory with 1M tokens, {STREAMS} sequences and {SNAPSHOTS} snapshots"
-    session.note(figure, planned, f"cache {predicted / 2**30:.2f} GiB")
+    campaign.note(figure, planned, f"cache {predicted / 2**30:.2f} GiB")
 
 
-def rank_of_eight(session: Session) -> None:
+def rank_of_eight(campaign: Campaign) -> None:
     """One rank of 8 with all 256 experts, and its operations beside the H20 profile's kernels."""
-    model = session.model("v4-rank", "deepseek_v4", models.v4_flash())
-    cluster = session.cluster(model, "--one-of", 8, "--max-sequences", 1, "--cache-tokens", "16K")
-    rank, timed = one_sequence(session, cluster, "rank-of-8", 8 * K, 8)
+    model = campaign.model("v4-rank", "deepseek_v4", models.v4_flash())
+    cluster = campaign.cluster(model, "--one-of", 8, "--max-sequences", 1, "--cache-tokens", "16K")
+    rank, timed = one_sequence(campaign, cluster, "rank-of-8", 8 * K, 8)
     measured = against_floor(token_ms(timed), rank)
-    session.note("one rank of 8, one sequence, 8K, interconnect left out", measured, "≤ 2.2 ms")
+    campaign.note("one rank of 8, one sequence, 8K, interconnect left out", measured, "≤ 2.2 ms")
     for kernel, theirs, pattern in H20_KERNELS:
         rows = [
             row for name, row in rank["decode"]["operations"].items() if re.match(pattern, name)
         ]
         count, ms, floor = (sum(row[key] for row in rows) for key in ("count", "ms", "floor_ms"))
         ours = f"{1e3 * ms / count:.1f} µs, floor {1e3 * floor / count:.1f}; {count:.0f} a step"
-        session.note(f"one rank of 8: {kernel}", ours, f"H20: {theirs}")
+        campaign.note(f"one rank of 8: {kernel}", ours, f"H20: {theirs}")
 
 
-def qwen(session: Session) -> None:
+def qwen(campaign: Campaign) -> None:
     """Qwen3-30B-A3B's shape in BF16."""
-    model = session.model("qwen3", "qwen3_moe", models.QWEN3_30B)
-    cluster = session.cluster(model, "--max-sequences", 1, "--cache-tokens", "16K")
-    rank, timed = one_sequence(session, cluster, "qwen3", 4 * K, 4)
+    model = campaign.model("qwen3", "qwen3_moe", models.QWEN3_30B)
+    cluster = campaign.cluster(model, "--max-sequences", 1, "--cache-tokens", "16K")
+    rank, timed = one_sequence(campaign, cluster, "qwen3", 4 * K, 4)
     measured = against_floor(token_ms(timed), rank)
-    session.note("Qwen3-30B-A3B's shape in BF16, one sequence, 4K", measured, "≤ 1.4 × floor")
+    campaign.note("Qwen3-30B-A3B's shape in BF16, one sequence, 4K", measured, "≤ 1.4 × floor")
 
 
-def transformers(session: Session) -> None:
+def transformers(campaign: Campaign) -> None:
     """V4 with 4 layers and 16 experts, here in its own formats and in transformers in BF16."""
-    model, tokens = session.model("v4-few", "deepseek_v4", {}), session.tokens(2304)
-    cluster = session.cluster(model, "--max-sequences", 1, "--cache-tokens", "16K")
+    model, tokens = campaign.model("v4-few", "deepseek_v4", {}), campaign.tokens(2304)
+    cluster = campaign.cluster(model, "--max-sequences", 1, "--cache-tokens", "16K")
     ours = bench(cluster, *lengths(tokens, 33), "--requests", 3)
-    session.stop_cluster()
-    device = "cpu" if session.small else "cuda"
+    campaign.stop_cluster()
+    device = "cpu" if campaign.small else "cuda"
     timer = [sys.executable, ROOT / "tests/reference/time_transformers.py", model]
     theirs = json.loads(run(*timer, "--tokens", tokens, "--steps", 16, "--device", device).stdout)
     for figure, mine, other in (
@@ -221,4 +221,4 @@ def transformers(session: Session) -> None:
         ("a decoded token", "per_token_ms", "median_decode_ms"),
     ):
         peer = f"transformers {theirs['transformers']}: {theirs[other]:.1f} ms"
-        session.note(f"4 layers, 16 experts: {figure}", f"{ours[mine]['p50']:.2f} ms", peer)
+        campaign.note(f"4 layers, 16 experts: {figure}", f"{ours[mine]['p50']:.2f} ms", peer)

@@ -11,7 +11,7 @@ from bench import models
 from harness import Cluster, serve
 
 
-class Session:
+class Campaign:
     def __init__(self, options: argparse.Namespace, scratch: Path):
         self.options, self.scratch = options, scratch
         self.out: Path = options.out

@@ -3,9 +3,12 @@
 #include "common/memory.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static shoal_status read_path(const char *path, json_t **object) {
     FILE *file = fopen(path, "rbe");
@@ -34,4 +37,33 @@ shoal_status json_file_read(const char *folder, const char *name, json_t **objec
     shoal_status status = read_path(path, object);
     free(path);
     return status;
+}
+
+shoal_status json_file_write(const char *folder, const char *name, json_t *object) {
+    char *draft = memory_format("%s.new", name);
+    char *text = json_dumps(object, JSON_INDENT(2));
+    int parent = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int file = -1;
+    if (parent >= 0) {
+        unlinkat(parent, draft, 0);
+        file = openat(parent, draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    }
+    bool written = file >= 0 && text && dprintf(file, "%s\n", text) > 0 && fsync(file) == 0 &&
+                   renameat(parent, draft, parent, name) == 0;
+    int error = errno;
+    if (written)
+        fsync(parent); // or a power cut could undo the rename
+    else if (file >= 0)
+        unlinkat(parent, draft, 0);
+    if (file >= 0)
+        close(file);
+    if (parent >= 0)
+        close(parent);
+    free(text);
+    free(draft);
+    json_decref(object);
+    if (!written)
+        return FAIL(SHOAL_FAILED_PRECONDITION, "cannot write %s/%s: %s", folder, name,
+                    strerror(error));
+    return SHOAL_OK;
 }

@@ -1,4 +1,4 @@
-// Reads the JSON files of a checkpoint or a run directory.
+// Reads and writes the JSON files of a checkpoint or a run directory.
 #pragma once
 
 #include "common/status.h"
@@ -8,3 +8,7 @@
 // Parses FOLDER/NAME, which must hold an object; a leading byte-order mark is passed over.
 // NOT_FOUND if there is no such file. The caller releases *object with json_decref.
 shoal_status json_file_read(const char *folder, const char *name, json_t **object);
+
+// Takes over `object`. The file has mode 0600 and appears by rename, so a crash or a full disk
+// leaves the old one whole. Only one process may write a given file at a time.
+shoal_status json_file_write(const char *folder, const char *name, json_t *object);

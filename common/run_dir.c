@@ -134,28 +134,6 @@ shoal_status run_dir_read(const char *path, run_dir_role role, run_dir_access *a
     return status;
 }
 
-// Takes over `object`.
-static shoal_status write_file(const run_dir *dir, const char *name, json_t *object) {
-    char *draft = memory_format("%s.new", name);
-    unlinkat(dir->folder, draft, 0);
-    int file = openat(dir->folder, draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    char *text = json_dumps(object, JSON_INDENT(2));
-    bool written = file >= 0 && text && dprintf(file, "%s\n", text) > 0 && fsync(file) == 0 &&
-                   renameat(dir->folder, draft, dir->folder, name) == 0;
-    int error = errno;
-    if (file >= 0)
-        close(file);
-    if (!written)
-        unlinkat(dir->folder, draft, 0);
-    free(text);
-    free(draft);
-    json_decref(object);
-    if (!written)
-        return FAIL(SHOAL_FAILED_PRECONDITION, "cannot write %s/%s: %s", dir->path, name,
-                    strerror(error));
-    return SHOAL_OK;
-}
-
 // Any 32 random bytes are a Curve25519 secret key.
 static shoal_status draw_key(char key[RUN_DIR_KEY_BYTES]) {
     uint8_t bytes[RUN_DIR_KEY_BYTES / 2];
@@ -173,10 +151,10 @@ static shoal_status make_keys(const run_dir *dir, run_dir_keys *keys) {
     TRY(draw_key(keys->roles[RUN_DIR_WORKERS]));
     TRY(draw_key(api_key));
     snprintf(keys->api_key, sizeof keys->api_key, "shoal-%.40s", api_key);
-    return write_file(dir, keys_name,
-                      json_pack("{si ss ss ss ss}", "version", FILE_VERSION, "server", keys->server,
-                                "client", keys->roles[RUN_DIR_CLIENTS], "worker",
-                                keys->roles[RUN_DIR_WORKERS], "api_key", keys->api_key));
+    return json_file_write(dir->path, keys_name,
+                           json_pack("{si ss ss ss ss}", "version", FILE_VERSION, "server",
+                                     keys->server, "client", keys->roles[RUN_DIR_CLIENTS], "worker",
+                                     keys->roles[RUN_DIR_WORKERS], "api_key", keys->api_key));
 }
 
 static shoal_status parse_keys(const source *file, run_dir_keys *keys) {
@@ -270,12 +248,12 @@ shoal_status run_dir_publish(run_dir *dir, run_dir_role role, const run_dir_acce
     char host[HOST_NAME_MAX + 1];
     host_name(host);
     bool clients = role == RUN_DIR_CLIENTS;
-    return write_file(dir, role_files[role],
-                      json_pack("{si ss* ss* ss ss ss ss si}", "version", FILE_VERSION, "http",
-                                clients ? access->http : NULL, "api_key",
-                                clients ? access->api_key : NULL, "rpc", access->endpoint,
-                                "server_key", access->server_key, "secret_key", access->secret_key,
-                                "host", host, "pid", (int)getpid()));
+    return json_file_write(dir->path, role_files[role],
+                           json_pack("{si ss* ss* ss ss ss ss si}", "version", FILE_VERSION, "http",
+                                     clients ? access->http : NULL, "api_key",
+                                     clients ? access->api_key : NULL, "rpc", access->endpoint,
+                                     "server_key", access->server_key, "secret_key",
+                                     access->secret_key, "host", host, "pid", (int)getpid()));
 }
 
 void run_dir_release(run_dir *dir) {

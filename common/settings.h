@@ -29,6 +29,7 @@ typedef enum settings_user {
     FOR_CHAT = 1 << 6,
     FOR_STATUS = 1 << 7,
     FOR_ENV = 1 << 8,
+    FOR_KEYS = 1 << 9,
     FOR_PROFILE = 1 << 12,
     FOR_BENCH = 1 << 13,
     FOR_DOCTOR = 1 << 14,

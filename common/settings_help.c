@@ -21,6 +21,7 @@ static const struct {
     {FOR_CHAT, "chat"},     {FOR_STATUS, "status"},
     {FOR_ENV, "env"},       {FOR_PROFILE, "profile"},
     {FOR_BENCH, "bench"},   {FOR_DOCTOR | FOR_DOCTOR_RANK, "doctor"},
+    {FOR_KEYS, "keys"},
 };
 
 static char *integer_text(int64_t number) {

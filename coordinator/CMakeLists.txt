@@ -1,4 +1,4 @@
-foreach(folder text loop request routing rpc http)
+foreach(folder text loop request routing access rpc http)
   add_subdirectory(${folder})
 endforeach()
 

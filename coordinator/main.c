@@ -5,6 +5,7 @@
 #include "common/numbers.h"
 #include "common/run_dir.h"
 #include "common/settings.h"
+#include "coordinator/access/accounts.h"
 #include "coordinator/http/server.h"
 #include "coordinator/loop/timer.h"
 #include "coordinator/rpc/server.h"
@@ -30,6 +31,7 @@ static const int stop_signals[] = {SIGTERM, SIGINT};
 typedef struct coordinator {
     served_model model;
     service shared;
+    char *run_path;
     run_dir *dir;
     wire_server *sockets;
     run_dir_access clients;
@@ -127,14 +129,6 @@ static shoal_status listen_for(coordinator *self, run_dir_role role, void **sock
     return SHOAL_OK;
 }
 
-static shoal_status claim_run_dir(coordinator *self, run_dir_keys *keys) {
-    char *path = NULL;
-    TRY(run_dir_choose(self->shared.options->run_dir, &path));
-    shoal_status status = run_dir_claim(path, &self->dir, keys);
-    free(path);
-    return status;
-}
-
 static shoal_status start(coordinator *self) {
     service *shared = &self->shared;
     const settings *options = shared->options;
@@ -144,7 +138,8 @@ static shoal_status start(coordinator *self) {
     void *worker_socket = NULL;
     if (!(shared->loop = event_base_new()))
         return FAIL(SHOAL_INTERNAL, "cannot make an event loop");
-    TRY(claim_run_dir(self, &keys));
+    TRY(run_dir_choose(options->run_dir, &self->run_path));
+    TRY(run_dir_claim(self->run_path, &self->dir, &keys));
     memcpy(self->clients.api_key, keys.api_key, sizeof keys.api_key);
     TRY(http_server_start(shared, &self->clients, &self->http));
     TRY(wire_server_start(&keys, &self->sockets));
@@ -152,6 +147,7 @@ static shoal_status start(coordinator *self) {
     TRY(listen_for(self, RUN_DIR_WORKERS, &worker_socket, &workers));
     TRY(served_model_load(options->model, options->served_name, &self->model));
     TRY(offload_start(shared->loop, &shared->pool));
+    TRY(accounts_open(self->run_path, keys.api_key, shared->loop, shared->pool, &shared->keys));
     shared->routes = router_new(shared->loop, worker_socket, &self->model, options,
                                 (router_callback){publish, self});
     self->rpc = rpc_server_new(shared, client_socket);
@@ -178,6 +174,7 @@ static void stop(coordinator *self) {
         rpc_server_free(self->rpc);
     if (self->shared.routes)
         router_free(self->shared.routes);
+    accounts_close(self->shared.keys);
     wire_server_stop(self->sockets);
     run_dir_release(self->dir);
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
@@ -188,6 +185,7 @@ static void stop(coordinator *self) {
     if (self->shared.loop)
         event_base_free(self->shared.loop);
     served_model_free(&self->model);
+    free(self->run_path);
     free(self->failure);
 }
 

@@ -16,4 +16,5 @@ typedef struct command {
 } command;
 
 extern const command serve_command, generate_command, chat_command, status_command, env_command,
-    doctor_command, profile_command, bench_command, check_command, synth_command, settings_command;
+    keys_command, doctor_command, profile_command, bench_command, check_command, synth_command,
+    settings_command;

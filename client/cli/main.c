@@ -7,9 +7,9 @@
 #include <string.h>
 
 static const command *const commands[] = {
-    &serve_command, &generate_command, &chat_command,     &status_command,
-    &env_command,   &profile_command,  &bench_command,    &doctor_command,
-    &check_command, &synth_command,    &settings_command,
+    &serve_command,  &generate_command, &chat_command,    &status_command,
+    &env_command,    &keys_command,     &profile_command, &bench_command,
+    &doctor_command, &check_command,    &synth_command,   &settings_command,
 };
 
 static void write_overview(FILE *out) {

@@ -1,1 +1,1 @@
-shoal_folder(coordinator_http USES coordinator_routing)
+shoal_folder(coordinator_http USES coordinator_access)

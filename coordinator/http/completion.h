@@ -1,9 +1,9 @@
 // A request to /v1/completions or /v1/chat/completions, from its JSON to the end of its reply.
 #pragma once
 
+#include "coordinator/access/admission.h"
 #include "coordinator/http/exchange.h"
 #include "coordinator/http/fields.h"
-#include "coordinator/routing/service.h"
 
 // How far one choice has been written.
 typedef struct choice_cursor {
@@ -37,8 +37,8 @@ shoal_status completion_read_chat(const service *shared, fields body, completion
 // The conversation in a request's body, which /tokenize takes too. It borrows from the JSON.
 shoal_status completion_read_messages(fields body, prompt_source *source);
 
-// Takes over both, runs the request and replies.
-void completion_serve(completion *request, exchange *talk);
+// Takes over the request and the exchange, runs the request and replies.
+void completion_serve(completion *request, account *payer, exchange *talk);
 
 // On the loop. Cancels what still runs. Takes NULL.
 void completion_free(completion *request);

@@ -186,6 +186,9 @@ static shoal_status read_fields(fields body, request_options *read, completion *
     TRY(read_length(body, request->is_chat, &read->options));
     TRY(read_logprobs(body, request->is_chat, &read->options));
     TRY(read_stops(body, read));
+    int64_t priority = 0;
+    TRY(field_integer(body, "priority", INT32_MIN, INT32_MAX, &priority));
+    read->options.priority = (int32_t)priority;
     if (!request->is_chat)
         return add_text_prompts(body, &read->options, request);
     prompt_source source;

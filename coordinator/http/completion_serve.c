@@ -91,12 +91,14 @@ static void on_keep_alive(evutil_socket_t descriptor, short what, void *context)
     request->wrote_lately = false;
 }
 
-void completion_serve(completion *request, exchange *talk) {
-    shoal_status status = router_admit(request->shared->routes, request->runs.items,
-                                       request->runs.count, (router_callback){advance, request});
+void completion_serve(completion *request, account *payer, exchange *talk) {
+    int retry_seconds = 0;
+    shoal_status status =
+        admit_generations(request->shared, payer, request->runs.items, request->runs.count,
+                          (router_callback){advance, request}, &retry_seconds);
     if (status != SHOAL_OK) {
         const char *prompt = prompt_field(request->is_chat ? PROMPT_CHAT : PROMPT_TEXT);
-        reply_error(talk, status, status == SHOAL_OUT_OF_RANGE ? prompt : NULL);
+        reply_refusal(talk, status, status == SHOAL_OUT_OF_RANGE ? prompt : NULL, retry_seconds);
         completion_free(request);
         return;
     }

@@ -1,6 +1,7 @@
 #include "coordinator/http/errors.h"
 
 #include "common/numbers.h"
+#include "coordinator/access/admission.h"
 #include "coordinator/http/json_out.h"
 
 #include <stdlib.h>
@@ -51,8 +52,6 @@ static void put_kind(byte_array *out, const error_kind *kind, const char *culpri
 }
 
 static void reply_kind(exchange *talk, const error_kind *kind, const char *culprit) {
-    if (kind->http_code == 429 || kind->http_code == 503)
-        exchange_add_header(talk, "Retry-After", "1");
     if (kind->http_code == 401)
         exchange_add_header(talk, "WWW-Authenticate", "Bearer");
     byte_array body = {0};
@@ -65,8 +64,17 @@ void put_error(byte_array *out, shoal_status status, const char *culprit) {
     put_kind(out, kind_of(status), culprit);
 }
 
-void reply_error(exchange *talk, shoal_status status, const char *culprit) {
+void reply_refusal(exchange *talk, shoal_status status, const char *culprit, int retry_seconds) {
+    if (status == SHOAL_RESOURCE_EXHAUSTED || status == SHOAL_UNAVAILABLE) {
+        char seconds[16];
+        snprintf(seconds, sizeof seconds, "%d", retry_seconds);
+        exchange_add_header(talk, "Retry-After", seconds);
+    }
     reply_kind(talk, kind_of(status), culprit);
+}
+
+void reply_error(exchange *talk, shoal_status status, const char *culprit) {
+    reply_refusal(talk, status, culprit, USUAL_RETRY_SECONDS);
 }
 
 void reply_no_route(exchange *talk, int code) {

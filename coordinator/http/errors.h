@@ -8,6 +8,8 @@ void put_error(byte_array *out, shoal_status status, const char *culprit);
 
 // With the HTTP status that belongs to `status`.
 void reply_error(exchange *talk, shoal_status status, const char *culprit);
+// The same, with the Retry-After of a 429 or a 503.
+void reply_refusal(exchange *talk, shoal_status status, const char *culprit, int retry_seconds);
 
 // For a path or a method that is not served.
 void reply_no_route(exchange *talk, int code);

@@ -9,7 +9,6 @@
 #include <errno.h>
 #include <event2/buffer.h>
 #include <event2/listener.h>
-#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,13 +26,13 @@ enum {
 struct http_server {
     const service *shared;
     struct evhttp *http;
-    char *api_key; // NULL if none is needed
     size_t open_exchanges;
 };
 
 // A request on its way through its route, perhaps on another thread.
 typedef struct visit {
     const route *path;
+    account *payer;
     exchange *talk; // NULL once the client has gone
     struct evbuffer *body;
     offload_job job;
@@ -61,7 +60,7 @@ static void on_route_done(void *context, shoal_status status) {
         log_debug("%s was refused: %s", open->path->path, shoal_status_name(status));
         reply_error(open->talk, status, open->culprit);
     } else if (open->talk && open->call.request) {
-        completion_serve(open->call.request, open->talk);
+        completion_serve(open->call.request, open->payer, open->talk);
         open->call.request = NULL;
     } else if (open->talk) {
         exchange_reply(open->talk, open->call.code, &open->call.reply);
@@ -77,10 +76,11 @@ static void on_gone(void *context) {
     open->talk = NULL;
 }
 
-static void start_visit(const service *shared, const route *path, const char *rest, exchange *talk,
-                        struct evbuffer *body) {
+static void start_visit(const service *shared, const route *path, const char *rest, account *payer,
+                        exchange *talk, struct evbuffer *body) {
     visit *open = NEW(visit, 1);
     open->path = path;
+    open->payer = payer;
     open->talk = talk;
     open->body = evbuffer_new();
     if (path->is_post)
@@ -97,25 +97,24 @@ static void start_visit(const service *shared, const route *path, const char *re
     offload_run(shared->pool, &open->job);
 }
 
-static bool is_key(const http_server *server, const char *given) {
-    size_t size = strlen(server->api_key);
-    return given && strlen(given) == size && sodium_memcmp(given, server->api_key, size) == 0;
-}
-
-static shoal_status check_key(const http_server *server, const struct evkeyvalq *headers) {
-    if (!server->api_key)
-        return SHOAL_OK;
+static shoal_status find_payer(const service *shared, const struct evkeyvalq *headers,
+                               account **payer) {
     const char *bearer = evhttp_find_header(headers, "Authorization");
     const char *plain = evhttp_find_header(headers, "x-api-key");
-    if (!bearer && !plain)
-        return FAIL(SHOAL_UNAUTHENTICATED, "send the header 'Authorization: Bearer KEY', with the "
-                                           "api_key of the run directory's cluster.json");
     size_t scheme = strlen("Bearer ");
-    bool has_bearer = bearer && strncasecmp(bearer, "Bearer ", scheme) == 0;
-    if ((has_bearer && is_key(server, bearer + scheme + strspn(bearer + scheme, " "))) ||
-        is_key(server, plain))
+    if (bearer && strncasecmp(bearer, "Bearer ", scheme) == 0)
+        *payer = accounts_find(shared->keys, bearer + scheme + strspn(bearer + scheme, " "));
+    if (!*payer && plain)
+        *payer = accounts_find(shared->keys, plain);
+    if (!*payer && shared->options->no_api_key)
+        *payer = accounts_default(shared->keys);
+    if (*payer)
         return SHOAL_OK;
-    return FAIL(SHOAL_UNAUTHENTICATED, "the API key is wrong");
+    if (bearer || plain)
+        return FAIL(SHOAL_UNAUTHENTICATED, "the API key is wrong, or was revoked");
+    return FAIL(SHOAL_UNAUTHENTICATED,
+                "send the header 'Authorization: Bearer KEY', with a key from `shoal keys add` or "
+                "the api_key of the run directory's cluster.json");
 }
 
 static void echo_request_id(exchange *talk, const struct evkeyvalq *headers) {
@@ -137,7 +136,8 @@ static void on_request(struct evhttp_request *request, void *context) {
     const char *rest = NULL;
     const route *path = route_find(target ? target : "", &rest);
     unsigned allowed = path && path->is_post ? EVHTTP_REQ_POST : EVHTTP_REQ_GET | EVHTTP_REQ_HEAD;
-    if (!(path && path->needs_no_key) && check_key(server, headers) != SHOAL_OK) {
+    account *payer = NULL;
+    if (!(path && path->needs_no_key) && find_payer(server->shared, headers, &payer) != SHOAL_OK) {
         reply_error(talk, SHOAL_UNAUTHENTICATED, NULL);
     } else if (!path) {
         status_set_message("there is no route %.200s", target ? target : "");
@@ -148,7 +148,8 @@ static void on_request(struct evhttp_request *request, void *context) {
         status_set_message("%s takes only %s", path->path, methods);
         reply_no_route(talk, HTTP_BADMETHOD);
     } else {
-        start_visit(server->shared, path, rest, talk, evhttp_request_get_input_buffer(request));
+        start_visit(server->shared, path, rest, payer, talk,
+                    evhttp_request_get_input_buffer(request));
     }
 }
 
@@ -179,7 +180,6 @@ shoal_status http_server_start(const service *shared, run_dir_access *access,
 
     http_server *made = NEW(http_server, 1);
     made->shared = shared;
-    made->api_key = shared->options->no_api_key ? NULL : memory_format("%s", access->api_key);
     made->http = evhttp_new(shared->loop);
     evhttp_set_gencb(made->http, on_request, made);
     evhttp_set_allowed_methods(made->http, EVERY_METHOD);
@@ -200,7 +200,6 @@ void http_server_free(http_server *server) {
     if (!server)
         return;
     evhttp_free(server->http);
-    free(server->api_key);
     free(server);
 }
 

@@ -102,7 +102,7 @@ shoal_status offload_start(struct event_base *loop, offload **pool) {
 }
 
 void offload_run(offload *pool, offload_job *job) {
-    if (job->input_bytes <= MOST_INLINE_BYTES) {
+    if (job->input_bytes <= MOST_INLINE_BYTES && !job->may_block) {
         job->done(job->context, job->work(job->context));
     } else if (pool->held_bytes >= MOST_WAITING_BYTES) {
         job->done(job->context, FAIL(SHOAL_RESOURCE_EXHAUSTED,

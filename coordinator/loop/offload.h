@@ -4,18 +4,20 @@
 #include "common/status.h"
 
 #include <event2/event.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <sys/queue.h>
 
 typedef struct offload offload;
 
-// The owner fills the first four fields, and keeps the job in place until `done` is called.
+// The owner fills the first five fields, and keeps the job in place until `done` is called.
 typedef struct offload_job {
     shoal_status (*work)(void *context); // on any thread
     // On the loop, with work's status and status message.
     void (*done)(void *context, shoal_status status);
     void *context;
     size_t input_bytes;
+    bool may_block; // so it never runs on the loop, however small
 
     shoal_status status;
     char *message;

@@ -148,6 +148,7 @@ shoal_status generation_new(const served_model *model, const prompt_source *prom
     run->max_tokens_must_fit = options->max_tokens_must_fit;
     run->wants_logprobs = options->logprobs || options->top_logprobs;
     run->top_count = options->top_logprobs;
+    run->priority = options->priority;
     run->seed = options->seed;
     if (!options->has_seed) {
         // 53 bits, so that a drawn seed survives any JSON parser on its way back.
@@ -167,6 +168,8 @@ shoal_status generation_new(const served_model *model, const prompt_source *prom
 void generation_free(generation *run) {
     if (!run)
         return;
+    if (run->payer)
+        account_close_request(run->payer, (int64_t)run->prompt.count);
     if (run->decoder)
         output_free(run->decoder);
     free(run->prompt.items);
@@ -215,6 +218,9 @@ Worker__Submit generation_submission(const generation *run) {
     submit.n_stop_token_ids = run->stop_ids.count;
     submit.logprobs = run->wants_logprobs;
     submit.top_logprobs = run->top_count;
+    submit.account = run->payer->number;
+    submit.account_priority = (int32_t)run->payer->key.limits.priority;
+    submit.priority = run->priority;
     return submit;
 }
 
@@ -241,9 +247,11 @@ void generation_accept(generation *run, const Worker__Output *output) {
                         FAIL(SHOAL_INTERNAL, "a worker sent bad output: %s", status_message()));
         return;
     }
-    if (!run->cached_tokens)
+    uint32_t had_cached = run->cached_tokens;
+    if (!had_cached)
         run->cached_tokens = (uint32_t)MIN(output->cached_tokens, run->prompt.count);
     size_t taken = take_tokens(run, output->ids, output->n_ids);
+    account_add_tokens(run->payer, (int64_t)taken, run->cached_tokens - had_cached);
     if (run->wants_logprobs) {
         ARRAY_APPEND(&run->logprobs, output->logprobs, taken);
         ARRAY_APPEND(&run->top_ids, output->top_ids, taken * run->top_count);

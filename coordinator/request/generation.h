@@ -5,6 +5,7 @@
 // piece: a slow reader costs no more than max_tokens allows, and gets fewer, larger writes.
 #pragma once
 
+#include "coordinator/request/account.h"
 #include "coordinator/request/prompt.h"
 #include "proto/shoal.pb-c.h"
 #include "proto/worker.pb-c.h"
@@ -30,6 +31,7 @@ typedef struct generation_options {
     bool ignore_eos, keep_special_tokens;
     bool logprobs;
     uint32_t top_logprobs;
+    int32_t priority;
     const int32_t *resumed_ids; // generated earlier, and read along with their text
     size_t resumed_count;
 } generation_options;
@@ -43,6 +45,8 @@ typedef struct generation {
     uint64_t seed;
     uint32_t max_tokens, top_count;
     bool max_tokens_must_fit, wants_logprobs;
+    int32_t priority;
+    account *payer; // NULL until admitted
 
     token_array ids;   // every token generated, a final stop token included
     size_t read_count; // how many of them have been read

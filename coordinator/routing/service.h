@@ -12,5 +12,6 @@ typedef struct service {
     struct event_base *loop;
     offload *pool;
     router *routes;
+    struct accounts *keys;
     time_t started;
 } service;

@@ -1,1 +1,1 @@
-shoal_folder(coordinator_rpc USES coordinator_routing)
+shoal_folder(coordinator_rpc USES coordinator_access)

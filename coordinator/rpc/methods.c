@@ -92,6 +92,7 @@ static generation_options read_options(const served_model *model,
     options.stop_count = request->n_stop;
     options.stop_ids = request->stop_token_ids;
     options.stop_id_count = request->n_stop_token_ids;
+    options.priority = request->priority;
     options.ignore_eos = request->ignore_eos;
     options.logprobs = request->logprobs;
     options.top_logprobs = request->top_logprobs;

@@ -2,6 +2,7 @@
 
 #include "common/clock.h"
 #include "common/numbers.h"
+#include "coordinator/access/admission.h"
 #include "coordinator/loop/mailbox.h"
 #include "coordinator/loop/timer.h"
 #include "coordinator/rpc/methods.h"
@@ -39,6 +40,7 @@ typedef struct call {
     bool ending;      // END follows the waiting reply
     shoal_status status;
     char *message;
+    int retry_seconds;
 
     bool counts_credit;
     uint64_t credit;
@@ -98,10 +100,16 @@ static char *copy_message(const char *message) {
     return memory_format("%.*s", (int)valid, message);
 }
 
+static uint32_t retry_hint_ms(shoal_status status, int seconds) {
+    bool may_pass = status == SHOAL_RESOURCE_EXHAUSTED || status == SHOAL_UNAVAILABLE;
+    return may_pass ? 1000 * (uint32_t)seconds : 0;
+}
+
 // For what never became a call. A client whose queue is full learns of it by its own deadline.
 static void refuse(rpc_server *server, const wire_peer *peer, uint64_t id, shoal_status status) {
     Shoal__Envelope end = new_envelope(SHOAL__ENVELOPE__KIND__END, id);
     end.status = status;
+    end.retry_after_ms = retry_hint_ms(status, USUAL_RETRY_SECONDS);
     end.message = copy_message(status_message());
     mailbox_send(server->box, peer, &end.base);
     free(end.message);
@@ -116,6 +124,7 @@ static shoal_status send_envelope(call *open, Shoal__Envelope__Kind kind) {
     } else if (kind == SHOAL__ENVELOPE__KIND__END && open->status != SHOAL_OK) {
         envelope.status = open->status;
         envelope.message = open->message;
+        envelope.retry_after_ms = retry_hint_ms(open->status, open->retry_seconds);
     }
     TRY(mailbox_send(open->server->box, &open->peer, &envelope.base));
     open->last_sent = clock_seconds();
@@ -234,9 +243,10 @@ static void on_method_done(void *context, shoal_status status) {
             return;
     }
     generation *run = open->result.run;
+    const service *shared = open->server->shared;
     if (status == SHOAL_OK && run)
-        status =
-            router_admit(open->server->shared->routes, &run, 1, (router_callback){advance, open});
+        status = admit_generations(shared, accounts_default(shared->keys), &run, 1,
+                                   (router_callback){advance, open}, &open->retry_seconds);
     if (status != SHOAL_OK) {
         abort_call(open, status);
         return;
@@ -260,6 +270,7 @@ static shoal_status start_call(rpc_server *server, const wire_peer *peer,
     open->id = envelope->call_id;
     open->server = server;
     open->method = method;
+    open->retry_seconds = USUAL_RETRY_SECONDS;
     open->counts_credit = envelope->credit != 0;
     open->credit = envelope->credit;
     open->last_sent = clock_seconds();

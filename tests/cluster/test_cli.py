@@ -141,7 +141,7 @@ def test_without_a_cluster(tmp_path, words):
 
 
 @pytest.mark.parametrize(
-    "name", ["serve", "generate", "chat", "status", "env", "doctor", "check", "synth"]
+    "name", ["serve", "generate", "chat", "status", "env", "keys", "doctor", "check", "synth"]
 )
 def test_help(name):
     assert f"\n  {name} " in shoal("--help").stdout

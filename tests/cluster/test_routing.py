@@ -275,7 +275,8 @@ def test_draining(tmp_path, model, timeout, ending):
             assert "shut down before" in error_of(answer, 503)
         assert team.expect("shutdown") == {"status": 0, "message": ""}
         assert server.process.wait(60) == 0
-        assert sorted(path.name for path in server.run_dir.iterdir()) == ["keys.json", "lock"]
+        left = sorted(path.name for path in server.run_dir.iterdir())
+        assert left == ["keys.json", "lock", "usage.json"]
 
 
 def refusal(tmp_path, model, *flags):

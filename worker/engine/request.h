@@ -18,6 +18,8 @@ typedef struct request {
     float temperature, top_p;
     int64_t top_k, top_count;
     bool logprobs;
+    uint64_t account; // this and the priorities set its place in the fair queue
+    int32_t account_priority, priority;
 } request;
 
 typedef enum finish_reason {

@@ -1,6 +1,7 @@
 #include "worker/engine/scheduler.h"
 
 #include "worker/engine/draft.h"
+#include "worker/engine/fair_queue.h"
 
 #include <assert.h>
 #include <math.h>
@@ -21,7 +22,8 @@ typedef ARRAY(awaited_sample) awaited_list;
 struct scheduler {
     engine_limits limits;
     cache cache;
-    sequence_list waiting; // the next to be admitted first
+    fair_queue queued;
+    sequence_list waiting; // admitted in this order, and before the queue
     sequence_list running; // in order of admission; the last is the first to be pre-empted
     ARRAY(int) free_slots;
     step_draft draft;
@@ -76,8 +78,9 @@ static void free_if_unused(sequence *item) {
 static void retire(scheduler *self, sequence *item) {
     if (item->phase == SEQUENCE_RUNNING)
         stop_running(self, item);
-    else
+    else if (item->phase == SEQUENCE_WAITING)
         list_remove(&self->waiting, item);
+    fair_queue_end(&self->queued, item);
     item->phase = SEQUENCE_ENDED;
 }
 
@@ -112,7 +115,7 @@ void scheduler_submit(scheduler *self, request *asked, event_list *events) {
     sequence *item = NEW(sequence, 1);
     *item = (sequence){.asked = *asked, .cached_tokens = -1};
     *asked = (request){0};
-    list_append(&self->waiting, item);
+    fair_queue_add(&self->queued, item);
 }
 
 static sequence *list_find(const sequence_list *list, uint64_t id) {
@@ -124,7 +127,8 @@ static sequence *list_find(const sequence_list *list, uint64_t id) {
 
 void scheduler_cancel(scheduler *self, uint64_t id) {
     sequence *item = list_find(&self->running, id);
-    if (item || (item = list_find(&self->waiting, id)))
+    if (item || (item = list_find(&self->waiting, id)) ||
+        (item = fair_queue_find(&self->queued, id)))
         cancel(self, item);
 }
 
@@ -138,6 +142,8 @@ static void cancel_list(scheduler *self, const sequence_list *list) {
 void scheduler_cancel_all(scheduler *self) {
     cancel_list(self, &self->running);
     cancel_list(self, &self->waiting);
+    for (sequence *item; (item = fair_queue_next(&self->queued));)
+        cancel(self, item);
 }
 
 static int rows_left(const scheduler *self) {
@@ -229,7 +235,10 @@ static admission admit(scheduler *self, sequence *item, int *cached_pages_left) 
         !cache_admit(&self->cache, &item->claim, hit, length, self->running.count))
         return MUST_WAIT;
 
-    list_remove(&self->waiting, item);
+    if (item->phase == SEQUENCE_QUEUED)
+        fair_queue_begin(&self->queued, item);
+    else
+        list_remove(&self->waiting, item);
     list_append(&self->running, item);
     item->phase = SEQUENCE_RUNNING;
     item->slot = self->free_slots.items[--self->free_slots.count];
@@ -243,12 +252,19 @@ static admission admit(scheduler *self, sequence *item, int *cached_pages_left) 
 static void plan_new_prompts(scheduler *self, int kept) {
     int cached_pages_left = limits_cached_pages(&self->limits);
     int may_stand_aside = self->limits.slots; // each costs a look-up in every step
-    for (sequence *item = TAILQ_FIRST(&self->waiting.all), *next; item && rows_left(self) > kept;
-         item = next) {
-        next = TAILQ_NEXT(item, link);
+    for (sequence *next = TAILQ_FIRST(&self->waiting.all); rows_left(self) > kept;) {
+        sequence *item = next ? next : fair_queue_next(&self->queued);
+        if (!item)
+            return;
+        next = next ? TAILQ_NEXT(next, link) : NULL;
         admission outcome = admit(self, item, &cached_pages_left);
         if (outcome == MUST_WAIT || (outcome == STANDS_ASIDE && may_stand_aside-- == 0))
             return;
+        if (outcome == STANDS_ASIDE && item->phase == SEQUENCE_QUEUED) {
+            fair_queue_begin(&self->queued, item);
+            item->phase = SEQUENCE_WAITING;
+            list_append(&self->waiting, item);
+        }
         if (outcome == ADMITTED && !has_far_to_go(self, item))
             plan_chunk(self, item, rows_left(self) - kept);
     }
@@ -339,7 +355,7 @@ scheduler_load scheduler_measure(const scheduler *self) {
     return (scheduler_load){.steps = self->completed_steps,
                             .preemptions = self->preemptions,
                             .running = self->running.count,
-                            .waiting = self->waiting.count,
+                            .waiting = self->waiting.count + self->queued.count,
                             .free_pages = self->cache.pages.idle};
 }
 
@@ -366,6 +382,7 @@ void scheduler_close(scheduler *self) {
         }
         free(awaited->items);
     }
+    fair_queue_free(&self->queued);
     cache_close(&self->cache);
     free(self->free_slots.items);
     draft_close(&self->draft);

@@ -7,7 +7,8 @@
 #include <sys/queue.h>
 
 typedef enum sequence_phase {
-    SEQUENCE_WAITING,
+    SEQUENCE_QUEUED,  // for its turn
+    SEQUENCE_WAITING, // it has had its turn, and was pre-empted or stands aside
     SEQUENCE_RUNNING, // it has a slot and pages
     SEQUENCE_ENDED,   // kept only until its samples in flight have come back
 } sequence_phase;
@@ -16,6 +17,7 @@ typedef struct sequence {
     request asked; // its tokens grow as they are sampled
     sequence_phase phase;
     TAILQ_ENTRY(sequence) link;
+    struct lane *lane; // its account's, in the fair queue
     cache_claim claim;
     int slot;
     int prefill_end;   // tokens known on admission; later rows take theirs from the device

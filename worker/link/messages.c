@@ -22,7 +22,10 @@ request request_from_submit(const Worker__Submit *submit, uint64_t epoch) {
                      .top_p = submit->top_p,
                      .top_k = submit->top_k,
                      .top_count = submit->logprobs ? submit->top_logprobs : 0,
-                     .logprobs = submit->logprobs};
+                     .logprobs = submit->logprobs,
+                     .account = submit->account,
+                     .account_priority = submit->account_priority,
+                     .priority = submit->priority};
     append_tokens(&asked.tokens, submit->prompt_ids, submit->n_prompt_ids);
     append_tokens(&asked.tokens, submit->generated_ids, submit->n_generated_ids);
     append_tokens(&asked.stop_tokens, submit->stop_token_ids, submit->n_stop_token_ids);

@@ -70,6 +70,9 @@ static void submit(trial *self) {
         made->tokens[made->length++] = draw(self, 0, TOY_POISON - 1);
     request asked = toy_request((uint64_t)id, made->tokens, made->length, made->max_tokens);
     asked.prompt_length = made->prompt_length;
+    asked.account = (uint64_t)draw(self, 0, 3);
+    asked.account_priority = asked.account == 3;
+    asked.priority = draw(self, -1, 1);
     ARRAY_PUSH(&asked.stop_tokens, made->stop_token);
     scheduler_submit(self->run.queue, &asked, &self->run.events);
 }

@@ -240,6 +240,55 @@ static void bad_requests_are_answered_at_once(void **state) {
     simulation_close(&run);
 }
 
+static void submit_as(simulation *run, unsigned id, uint64_t account, int account_priority,
+                      int priority, int max_tokens) {
+    request asked = drawn_request(id, 0, 3, max_tokens);
+    asked.account = account;
+    asked.account_priority = account_priority;
+    asked.priority = priority;
+    scheduler_submit(run->queue, &asked, &run->events);
+}
+
+static simulation open_with_slots(int slots) {
+    return simulation_open(
+        (engine_limits){.max_context = PAGE, .max_rows = 64, .slots = slots, .cache = {PAGE, 64}});
+}
+
+static void accounts_take_turns_and_priorities_go_first(void **state) {
+    (void)state;
+    simulation run = open_with_slots(1);
+    for (unsigned id = 10; id < 14; id++)
+        submit_as(&run, id, 1, 0, 0, 1);
+    submit_as(&run, 20, 2, 0, 0, 1);
+    submit_as(&run, 21, 2, 0, -5, 1); // before its own account's, and before nobody else's
+    submit_as(&run, 30, 3, 1, -9, 1);
+    submit_as(&run, 40, 4, -1, 9, 1);
+    simulation_drain(&run);
+    const uint64_t order[] = {40, 10, 21, 11, 20, 12, 13, 30};
+    assert_int_equal(run.events.count, COUNT_OF(order));
+    for (size_t i = 0; i < COUNT_OF(order); i++)
+        assert_int_equal(run.events.items[i].id, order[i]);
+    simulation_close(&run);
+}
+
+// Taking turns alone would soon leave every slot to the long answers.
+static void an_account_of_long_answers_gets_half_of_the_slots(void **state) {
+    (void)state;
+    simulation run = open_with_slots(8);
+    for (unsigned id = 0; id < 1000; id++)
+        submit_as(&run, id, id < 100 ? 1 : 2, 0, 0, id < 100 ? 100 : 2);
+    for (int i = 0; i < 300; i++) {
+        run.events.count = 0;
+        step(&run);
+        size_t long_answers = 0;
+        for (size_t event = 0; event < run.events.count; event++)
+            long_answers += run.events.items[event].id < 100;
+        assert_int_equal(run.events.count, 8);
+        assert_int_equal(long_answers, 4);
+    }
+    simulation_close(&run);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(snapshots_do_not_lengthen_a_prefill),
@@ -253,6 +302,8 @@ int main(void) {
         cmocka_unit_test(a_prompt_of_a_million_tokens_fits_its_own_pages),
         cmocka_unit_test(logits_that_are_not_finite_fail_one_request),
         cmocka_unit_test(bad_requests_are_answered_at_once),
+        cmocka_unit_test(accounts_take_turns_and_priorities_go_first),
+        cmocka_unit_test(an_account_of_long_answers_gets_half_of_the_slots),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

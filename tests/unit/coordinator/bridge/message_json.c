@@ -34,6 +34,7 @@ static json_t *bytes_to_json(const ProtobufCBinaryData *bytes) {
 static json_t *value_to_json(const ProtobufCFieldDescriptor *field, const void *at) {
     switch (field->type) {
     case PROTOBUF_C_TYPE_INT32:
+    case PROTOBUF_C_TYPE_SINT32:
         return json_integer(*(const int32_t *)at);
     case PROTOBUF_C_TYPE_UINT32:
         return json_integer(*(const uint32_t *)at);

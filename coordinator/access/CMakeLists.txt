@@ -1,0 +1,1 @@
+shoal_folder(coordinator_access USES coordinator_routing)

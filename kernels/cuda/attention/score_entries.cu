@@ -370,6 +370,8 @@ __global__ void __launch_bounds__(THREADS, 2)
                        slab.keys + (size_t)first_row * slab.stride, slab.stride);
         for (int row = first; count > PICK_CHUNK && row < end; row++)
             clear_arrivals(slab, first_row + row);
+        if (end < Rows) // rows are read in pairs, which may reach into the next sequence
+            __syncthreads();
     }
     if (blockIdx.x == 0)
         wait_for_inputs();

@@ -156,6 +156,17 @@ def test_a_damaged_shard_is_named(model, damage, cause):
     assert shard.name in message
 
 
+@pytest.mark.parametrize(
+    "name", ["tokenizer.json", "tokenizer_config.json", "generation_config.json"]
+)
+def test_a_text_file_that_was_cut_short(model, name):
+    (model / name).write_text('{\n"version": "1.')
+    assert f"{name}, line 2" in refusal(model)
+    (model / name).unlink()
+    report = shoal("check", model).stdout
+    assert ("can only be token ids" in report) == (name == "tokenizer.json")
+
+
 def test_missing_files_are_named(model):
     shard = shard_of(model)
     shard.unlink()

@@ -7,7 +7,6 @@
 #include "worker/weights/loader.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 static const char USAGE[] =
     "usage: shoal check MODEL [--ranks N] [--tp N] [--dp N]\n"
@@ -112,6 +111,22 @@ static shoal_status map_ranks(const char *folder, const json_t *config, group_la
     return status;
 }
 
+// The coordinator's files, which a download can cut short like any other.
+static shoal_status check_text_files(const char *folder) {
+    static const char *const names[] = {"tokenizer.json", "tokenizer_config.json",
+                                        "generation_config.json"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        json_t *content = NULL;
+        shoal_status status = json_file_read(folder, names[i], &content);
+        json_decref(content);
+        if (status != SHOAL_NOT_FOUND)
+            TRY(status);
+        else if (i == 0)
+            printf("warning     there is no %s: requests can only be token ids\n", names[i]);
+    }
+    return SHOAL_OK;
+}
+
 static shoal_status check(const settings *options) {
     const char *folder = options->argument_count ? options->arguments[0] : options->model;
     if (!folder || options->argument_count > 1)
@@ -124,10 +139,7 @@ static shoal_status check(const settings *options) {
         status = map_ranks(folder, config, layout, options->whole_experts);
     json_decref(config);
     TRY(status);
-    char *tokenizer = memory_format("%s/tokenizer.json", folder);
-    if (access(tokenizer, R_OK) != 0)
-        printf("warning     there is no tokenizer.json: requests can only be token ids\n");
-    free(tokenizer);
+    TRY(check_text_files(folder));
     if (layout.dp > 1)
         printf("ok          %d teams of %d map every byte of every served tensor\n", layout.dp,
                layout.tp);

@@ -8,3 +8,8 @@ target_link_options(kernel_cases PRIVATE -Wl,--as-needed -static-libstdc++ -stat
 set_target_properties(kernel_cases PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 add_test(NAME kernel_cases COMMAND kernel_cases)
 set_tests_properties(kernel_cases PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
+
+# The CPU's vector forms against its portable ones, on small cases that reach every form and format.
+set(small_cases linear/formats linear/plain experts/plain /first /drafts)
+add_test(NAME widest_vector_forms COMMAND kernel_cases --cpu --quiet ${small_cases})
+add_test(NAME avx2_vector_forms COMMAND kernel_cases --cpu --avx2 --quiet ${small_cases})

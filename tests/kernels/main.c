@@ -20,16 +20,17 @@ enum {
 };
 
 static const char usage[] =
-    "usage: kernel_cases [--time] [--cpu] [--list] [--quiet] [PART...] [^PART...]\n"
+    "usage: kernel_cases [--time] [--cpu [--avx2]] [--list] [--quiet] [PART...] [^PART...]\n"
     "Checks the GPU's operations against the CPU's, eagerly and in a graph. It runs the cases\n"
     "whose names have any PART and no ^PART.\n"
     "  --time   time them instead, beside the floor that memory bandwidth sets\n"
     "  --cpu    use the CPU in the GPU's place, and its portable forms as the twin\n"
+    "  --avx2   with --cpu, on a processor with AVX-512: leave that unused\n"
     "  --list   print their names\n"
     "  --quiet  leave out the checks that pass\n";
 
 typedef struct options {
-    bool time, cpu, list, quiet;
+    bool time, cpu, avx2, list, quiet;
     ARRAY(const char *) wanted, unwanted;
 } options;
 
@@ -74,8 +75,12 @@ static shoal_status open_devices(const options *given, progress *state, device *
     int threads = sched_getaffinity(0, sizeof cores, &cores) ? 1 : MIN(CPU_COUNT(&cores), 16);
     TRY(device_open_cpu(threads, twin));
     TRY(given->cpu ? device_open_cpu(threads, tested) : device_open_gpu(0, tested));
-    if (given->cpu)
+    if (given->cpu) {
+        const vector_forms **forms = &((cpu_device *)*tested)->forms;
+        while (given->avx2 && (*forms)->narrower && (*forms)->narrower->narrower)
+            *forms = (*forms)->narrower;
         ((cpu_device *)*twin)->forms = &portable_forms;
+    }
     if (given->time && state->bandwidth == 0) {
         TRY(measure_bandwidth(*tested, &state->bandwidth));
         printf("%s: %.0f GB/s; random inputs\n", (*tested)->name, 1e-9 * state->bandwidth);
@@ -148,6 +153,8 @@ static bool parse(options *given, const char *word) {
         given->time = true;
     else if (strcmp(word, "--cpu") == 0)
         given->cpu = true;
+    else if (strcmp(word, "--avx2") == 0)
+        given->avx2 = true;
     else if (strcmp(word, "--list") == 0)
         given->list = true;
     else if (strcmp(word, "--quiet") == 0)

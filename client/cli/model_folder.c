@@ -14,9 +14,14 @@
 
 // All that Shoal reads of a repository, which often holds the weights in other formats too.
 static const char *const needed_files[] = {
-    "config.json",           "generation_config.json", "tokenizer.json",
-    "tokenizer_config.json", "chat_template.jinja",    "model.safetensors.index.json",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
     "model*.safetensors",
+    "encoding/encoding_dsv4.py", // read as text, to tell DeepSeek's releases apart
 };
 
 // The length of the owner or the name that `text` begins with.

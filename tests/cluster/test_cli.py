@@ -183,6 +183,7 @@ def test_a_hub_name_is_fetched_only_while_it_is_not_whole(hub, tmp_path):
 
     (call,) = calls_after_a_check()
     assert call.startswith("download some/model --include config.json")
+    assert "--include encoding/encoding_dsv4.py" in call  # which the chat encoding looks into
     assert len(calls_after_a_check()) == 1
     next((tmp_path / "cache").rglob("*.safetensors")).unlink()
     assert len(calls_after_a_check()) == 2

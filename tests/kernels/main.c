@@ -79,6 +79,7 @@ static shoal_status open_devices(const options *given, progress *state, device *
         const vector_forms **forms = &((cpu_device *)*tested)->forms;
         while (given->avx2 && (*forms)->narrower && (*forms)->narrower->narrower)
             *forms = (*forms)->narrower;
+        snprintf((*tested)->name, sizeof(*tested)->name, "%d threads, %s", threads, (*forms)->name);
         ((cpu_device *)*twin)->forms = &portable_forms;
     }
     if (given->time && state->bandwidth == 0) {

@@ -243,6 +243,8 @@ __device__ void open_workspace(const entry_list &list, float frequency, workspac
     if (is_rotary_warp())
         space.turns[threadIdx.x % WARP] = turn_by(list.row.position, frequency);
     if (threadIdx.x == 0) {
+        // A real branch: racecheck takes a predicated init for every warp's.
+#pragma unroll 1
         for (mbarrier &filled : space.filled)
             filled.init(TILE);
         publish_barriers();

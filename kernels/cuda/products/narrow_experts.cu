@@ -1,60 +1,53 @@
 // experts for a few rows: gate and up, then down, then a sum over each row's picks.
 //
 // A pair is a row's pick: row * pick_count + k. Pairs that name the same expert share a job, so its
-// weights are read once. Every block works the jobs out for itself, from the picks.
+// weights are read once. Every block works the jobs out for itself, a lane for each pair.
 #include "cuda/products/narrow.cuh"
 
 using namespace narrow;
-
-constexpr int MAX_PAIRS = NARROW_ROWS * MAX_PICKS;
 
 struct expert_buffers {
     tensor routed_hidden, shared_hidden; // BF16, by pair and by row
     tensor routed_output, shared_output; // F32, likewise
 };
 
-// The expert of a pair, if it is on this rank.
-static __device__ __forceinline__ const expert *expert_of(const experts_args &args, int id) {
-    return id >= 0 && id < args.expert_count && args.table[id].gate.data ? args.table + id
-                                                                         : nullptr;
+static __device__ __forceinline__ bool is_valid(const experts_args &args, int id) {
+    return (unsigned)id < (unsigned)args.expert_count;
 }
 
-// Pairs with equal keys share a job. A key is the expert's id, raised by MAX_EXPERTS for each time
-// that the row has already named it.
-struct pair_table {
-    int keys[MAX_PAIRS];
-    float weights[MAX_PAIRS];
-    int leaders[MAX_PAIRS]; // the first pair of each key whose expert is on this rank
+// A lane's pair. Memory stands idle until the routed jobs are known, so this makes only two trips
+// to L2: for the picks, and for their experts.
+struct own_pair {
+    matrix low = {}, high = {}; // gate and up, or down twice
+    const void *down = nullptr;
+    float weight = 0;
+    unsigned sharers; // the lanes whose pairs share its job: at most one for each row
+    unsigned leaders; // of the warp: the first lane of each job whose expert is on this rank
 
-    // One warp. Gives the number of leaders.
-    __device__ int read(const experts_args &args) {
-        int lane = threadIdx.x % WARP, picks = max(args.pick_count, 1),
-            pairs = args.count * args.pick_count, found = 0;
-        int pass = WARP / picks * picks; // whole rows
-        for (int base = 0; base < pairs; base += pass) {
-            int pair = base + lane;
-            bool present = lane < pass && pair < pairs;
-            int id = present ? __ldcg(args.picks + pair) : -1;
-            float weight = present ? __ldcg(args.weights + pair) : 0;
-            bool leads = expert_of(args, id);
-            int key = id + MAX_EXPERTS * lanes_below(__match_any_sync(
-                                             ALL_LANES, id + lane / picks * 2 * MAX_EXPERTS));
-            key = id < 0 ? -1 : key;
-            if (present) {
-                keys[pair] = key;
-                weights[pair] = weight;
-            }
-            leads &= !lanes_below(__match_any_sync(ALL_LANES, key));
-#pragma unroll 4
-            for (int earlier = 0; earlier < base; earlier++)
-                leads &= keys[earlier] != key;
-            unsigned leading = __ballot_sync(ALL_LANES, leads);
-            if (leads)
-                leaders[found + lanes_below(leading)] = pair;
-            found += __popc(leading);
-            __syncwarp();
+    __device__ __forceinline__ void read(const experts_args &args, bool gated) {
+        int lane = threadIdx.x % WARP, id = -1;
+        if (lane < args.count * args.pick_count) {
+            id = __ldcg(args.picks + lane);
+            weight = __ldcg(args.weights + lane);
         }
-        return found;
+        if (is_valid(args, id)) {
+            const expert &weights = args.table[id];
+            low = gated ? weights.gate : weights.down;
+            high = gated ? weights.up : weights.down;
+            down = weights.gate.data ? weights.down.data : nullptr;
+        }
+        sharers = 1u << lane;
+        if (args.count > 1) {
+            // A row that names an expert twice needs two jobs of it.
+            unsigned same = __match_any_sync(ALL_LANES, id);
+            int repeats = lanes_below(same & lanes_of_row(args, lane / max(args.pick_count, 1)));
+            sharers = same & __match_any_sync(ALL_LANES, repeats);
+        }
+        leaders = __ballot_sync(ALL_LANES, down && !lanes_below(sharers));
+    }
+
+    __device__ __forceinline__ static unsigned lanes_of_row(const experts_args &args, int row) {
+        return __funnelshift_lc(0, (1u << args.pick_count) - 1, row * args.pick_count);
     }
 };
 
@@ -62,7 +55,6 @@ struct pair_table {
 struct experts_work {
     static constexpr bool MAY_GATE = true, MAY_NORM = false;
     tiling shared, routed;
-    int shared_chunks;                                   // what one of its tiles counts as
     float per_block, per_shared_chunk, per_routed_chunk; // reciprocals
     tensor shared_input, shared_output, routed_input, routed_output;
     experts_args args;
@@ -77,71 +69,82 @@ struct experts_work {
 
     // Gate and up: every block starts on a share of the shared expert, which needs no picks. Down:
     // the picks are older than the last product, and a block with fewer jobs stages fewer inputs.
+    // The shared expert, the quickest to multiply, then goes to the blocks that start last.
     __device__ span plan(planner &jobs, const settings &common) const {
-        __shared__ pair_table table;
-        int lane = threadIdx.x % WARP, experts = 0;
-        int shared_cost = shared.tiles * shared_chunks, cost = routed.tiles * routed.chunks;
-        int before = common.gated ? 0 : shared_cost;
+        int shared_cost = shared.tiles * shared.chunks, cost = routed.tiles * routed.chunks;
+        own_pair pair;
+        int routed_cost = 0;
 #pragma unroll 1
         for (int step = 0; step < 2; step++) {
-            if (step == common.gated) {
-                if (common.gated)
-                    jobs.await_inputs();
-                experts = table.read(args);
+            if (step != common.gated) {
+                add_shared(jobs, common,
+                           placing::of(shared.tiles, per_shared_chunk, routed_cost,
+                                       (shared_cost + routed_cost) * per_block));
                 continue;
             }
-            int2 share = placing::of(shared.tiles, per_shared_chunk, 0,
-                                     (shared_cost + experts * cost) * per_block)
-                             .share();
-            jobs.add(lane == 0 && share.x < share.y, [&](job &target) {
-                fill(target, common, args.shared, shared, share, shared_input, shared_output);
-            });
+            if (common.gated)
+                jobs.await_inputs();
+            pair.read(args, common.gated);
+            routed_cost = __popc(pair.leaders) * cost;
+            int all = routed_cost + (common.gated ? 0 : shared_cost);
+            add_routed(jobs, common, pair,
+                       placing::of(routed.tiles, per_routed_chunk, lanes_below(pair.leaders) * cost,
+                                   all * per_block));
         }
-#pragma unroll 1
-        for (int own = lane; own - lane < experts; own += WARP) {
-            int2 share = placing::of(routed.tiles, per_routed_chunk, before + own * cost,
-                                     (before + experts * cost) * per_block)
-                             .share();
-            jobs.add(own < experts && share.x < share.y, [&](job &target) {
-                fill_routed(target, common, table, table.leaders[own], share);
-            });
+        return common.gated ? part_of_down(pair) : span{};
+    }
+
+    __device__ __forceinline__ void add_shared(planner &jobs, const settings &common,
+                                               placing place) const {
+        const expert &weights = args.shared;
+        int2 share = place.share();
+        jobs.add(threadIdx.x % WARP == 0 && share.x < share.y, [&](job &target) {
+            describe(target, common.gated ? weights.gate : weights.down,
+                     common.gated ? weights.up : weights.down, shared, share, shared_input,
+                     shared_output, common.count);
+        });
+    }
+
+    __device__ __forceinline__ void add_routed(planner &jobs, const settings &common,
+                                               const own_pair &pair, placing place) const {
+        int2 share = place.share();
+        bool have = pair.leaders >> threadIdx.x % WARP & 1 && share.x < share.y;
+        // The fetchers will need another half microsecond to begin.
+        if (have && common.gated) {
+            int bytes = min(HALF_ROWS * routed.chunks * CHUNK_BYTES, STAGE_BYTES / 2 & -128);
+            size_t start = (size_t)share.x * HALF_ROWS * routed.chunks * CHUNK_BYTES;
+            prefetch_bulk(static_cast<const uint8_t *>(pair.low.data) + start, bytes);
+            prefetch_bulk(static_cast<const uint8_t *>(pair.high.data) + start, bytes);
         }
-        // The shared expert's down counts as two, being FP8 beside MXFP4.
-        int sharers = experts + (shared.tiles ? 2 : 0);
-        if (!common.gated || !sharers)
-            return {};
+        int slots[NARROW_ROWS];
+        float weights[NARROW_ROWS];
+#pragma unroll
+        for (int row = 0; row < NARROW_ROWS; row++) {
+            slots[row] = __ffs(pair.sharers & own_pair::lanes_of_row(args, row)) - 1;
+            weights[row] = __shfl_sync(ALL_LANES, pair.weight, slots[row]);
+        }
+        jobs.add(have, [&](job &target) {
+            describe(target, pair.low, pair.high, routed, share, routed_input, routed_output, 0);
+            target.input_by_slot = !common.gated;
+#pragma unroll
+            for (int row = 0; row < NARROW_ROWS; row++) {
+                target.slots[row] = slots[row];
+                target.weights[row] = weights[row];
+            }
+        });
+    }
+
+    // The shared expert counts as two, being FP8 beside MXFP4.
+    __device__ __forceinline__ span part_of_down(const own_pair &pair) const {
+        int experts = __popc(pair.leaders), sharers = max(experts + (shared.tiles ? 2 : 0), 1);
         int own = blockIdx.x % sharers, part = blockIdx.x / sharers,
             parts = CEIL_DIV(gridDim.x, sharers);
-        return own < experts
-                   ? part_of(args.table[table.keys[table.leaders[own]] % MAX_EXPERTS].down, part,
-                             parts)
-                   : part_of(args.shared.down, 2 * part + own - experts, 2 * parts);
-    }
-
-    __device__ __forceinline__ static void fill(job &target, const settings &common,
-                                                const expert &weights, const tiling &shape,
-                                                int2 tiles, tensor input, tensor output) {
-        describe(target, common.gated ? weights.gate : weights.down,
-                 common.gated ? weights.up : weights.down, shape, tiles, input, output,
-                 common.count);
-    }
-
-    __device__ void fill_routed(job &target, const settings &common, const pair_table &table,
-                                int leader, int2 tiles) const {
-        int key = table.keys[leader];
-        fill(target, common, args.table[key % MAX_EXPERTS], routed, tiles, routed_input,
-             routed_output);
-        target.input_by_slot = !common.gated;
-#pragma unroll 1
-        for (int row = 0; row < args.count; row++) {
-            int found = args.count == 1 ? leader : -1;
-#pragma unroll 2
-            for (int k = 0; args.count > 1 && k < args.pick_count; k++)
-                if (table.keys[row * args.pick_count + k] == key)
-                    found = row * args.pick_count + k;
-            target.slots[row] = found;
-            target.weights[row] = table.weights[max(found, 0)];
-        }
+        unsigned leader = __ballot_sync(ALL_LANES, lanes_below(pair.leaders) == own) & pair.leaders;
+        matrix down = {reinterpret_cast<void *>(__shfl_sync(
+                           ALL_LANES, reinterpret_cast<uintptr_t>(pair.down), __ffs(leader) - 1)),
+                       nullptr, args.routed_format, args.input.width, args.routed_hidden};
+        return leader ? part_of(down, part, parts)
+                      : part_of(args.shared.down, 2 * part + own - experts, 2 * parts);
     }
 };
 
@@ -153,8 +156,8 @@ static __global__ void __launch_bounds__(SUM_THREADS)
     start_next();
     int row = blockIdx.x, column = 4 * (blockIdx.y * SUM_THREADS + threadIdx.x);
     int lane = threadIdx.x % WARP, first = row * args.pick_count;
-    unsigned present = __ballot_sync(
-        ALL_LANES, lane < args.pick_count && expert_of(args, __ldcg(args.picks + first + lane)));
+    int id = lane < args.pick_count ? __ldcg(args.picks + first + lane) : -1;
+    unsigned present = __ballot_sync(ALL_LANES, is_valid(args, id) && args.table[id].gate.data);
     wait_for_inputs();
     if (column >= args.output.width)
         return;
@@ -183,7 +186,7 @@ static int widest_hidden(const experts_args &args) {
 // A block's run of tiles touches at most two experts more than its even share.
 bool narrow_takes(const device *dev, const experts_args &args) {
     int routed_jobs = CEIL_DIV(args.count * args.pick_count, multiprocessors(dev)) + 2;
-    return routed_jobs + 2 <= MAX_JOBS &&
+    return args.count * args.pick_count <= WARP && routed_jobs + 2 <= MAX_JOBS &&
            input_fits(args.count, MAX(args.input.width, widest_hidden(args)));
 }
 
@@ -200,12 +203,9 @@ static void launch_half(device *dev, const experts_args &args, const expert_buff
     common.gated = gated;
     common.quantise = args.quantise;
     common.limit = args.limit;
-    // A block of routed experts has more to do for its bytes: they are slower to widen, and it may
-    // stage two inputs.
-    int shared_chunks = gated ? shared.chunks : CEIL_DIV(3 * shared.chunks, 4);
     launch_work(dev, common,
-                experts_work{shared, routed, shared_chunks, 1.0f / multiprocessors(dev),
-                             1.0f / MAX(shared_chunks, 1), 1.0f / MAX(routed.chunks, 1),
+                experts_work{shared, routed, 1.0f / multiprocessors(dev),
+                             1.0f / MAX(shared.chunks, 1), 1.0f / MAX(routed.chunks, 1),
                              gated ? args.input : buffers.shared_hidden,
                              gated ? buffers.shared_hidden : buffers.shared_output,
                              gated ? args.input : buffers.routed_hidden,

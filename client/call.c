@@ -14,6 +14,7 @@ enum {
     CREDIT_WINDOW = 64,
     MOST_REQUEST_BYTES = WIRE_MAX_MESSAGE_BYTES - 256, // leaves room for the envelope
 };
+static const double RESUME_PAUSE_SECONDS = 0.1;
 static const double LONGEST_TIMEOUT_SECONDS = 1e9; // beyond it, there is no deadline
 
 shoal_call *shoal_call_new(shoal_channel *channel, double timeout_seconds) {
@@ -82,6 +83,7 @@ void shoal_call_free(shoal_call *call) {
     drop_reply(call);
     pthread_cond_destroy(&call->changed);
     channel_release(call->channel);
+    resumption_free(&call->memory);
     free(call->message);
     free(call);
 }
@@ -125,8 +127,12 @@ shoal_status call_start(shoal_call *call, const char *method, const ProtobufCMes
     call->reply_type = types->output;
     byte_array payload = {0};
     shoal_status status = pack_request(types->input, request, &payload);
+    bool resumes = types->output == &shoal__generate_reply__descriptor;
+    if (resumes && payload.count)
+        bytes_append(&call->memory.request, payload.items, payload.count);
 
     pthread_mutex_lock(&call->channel->lock);
+    call->resumes = resumes;
     if (status == SHOAL_OK && call->state == CALL_NEW)
         status = open_call(call, types->name, &payload);
     if (status != SHOAL_OK)
@@ -137,12 +143,39 @@ shoal_status call_start(shoal_call *call, const char *method, const ProtobufCMes
     return status;
 }
 
+// For a broken call whose replies have all been read. Needs the lock, and lets go of it meanwhile.
+static void resume(shoal_call *call) {
+    if (call->memory.finished) { // only its END was lost
+        channel_abort_call(call, SHOAL_OK, NULL);
+        return;
+    }
+    pthread_mutex_unlock(&call->channel->lock);
+    clock_sleep(RESUME_PAUSE_SECONDS);
+    byte_array payload = {0};
+    resumption_pack(&call->memory, &payload);
+    pthread_mutex_lock(&call->channel->lock);
+    if (call->state == CALL_BROKEN) {
+        shoal_status status = clock_seconds() > call->resume_until
+                                  ? FAIL(SHOAL_UNAVAILABLE, "%s", call->message)
+                                  : open_call(call, "Generate", &payload);
+        if (status != SHOAL_OK)
+            channel_abort_call(call, status, status_message());
+    }
+    call->read_since_credit = 0;
+    call->reopened = true;
+    free(payload.items);
+}
+
 // NULL once the call has ended and all is read.
 static packed_reply *take_reply(shoal_call *call) {
     pthread_mutex_lock(&call->channel->lock);
     // The channel's thread ends the call on its deadline, or on silence.
-    while (!call->unread && call->state == CALL_OPEN)
-        pthread_cond_wait(&call->changed, &call->channel->lock);
+    while (!call->unread && (call->state == CALL_OPEN || call->state == CALL_BROKEN)) {
+        if (call->state == CALL_BROKEN)
+            resume(call);
+        else
+            pthread_cond_wait(&call->changed, &call->channel->lock);
+    }
     packed_reply *reply = call->unread;
     if (reply)
         call->unread = reply->next;
@@ -154,7 +187,7 @@ static packed_reply *take_reply(shoal_call *call) {
     return reply;
 }
 
-const void *call_read(shoal_call *call) {
+static const void *read_reply(shoal_call *call) {
     drop_reply(call);
     packed_reply *packed = take_reply(call);
     if (!packed)
@@ -164,6 +197,21 @@ const void *call_read(shoal_call *call) {
     if (!call->reply)
         fail_call(call, "the coordinator sent a reply that cannot be read");
     return call->reply;
+}
+
+const void *call_read(shoal_call *call) {
+    for (;;) {
+        const void *message = read_reply(call);
+        if (!message || call->reply_type != &shoal__generate_reply__descriptor)
+            return message;
+        const Shoal__GenerateReply *reply = message;
+        bool is_second_admission =
+            call->reopened && call->memory.admitted && !reply->n_ids && !reply->finish_reason;
+        call->reopened = false;
+        resumption_note(&call->memory, reply);
+        if (!is_second_admission)
+            return message;
+    }
 }
 
 shoal_status call_unary(shoal_call *call, const char *method, const ProtobufCMessage *request,

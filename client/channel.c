@@ -17,6 +17,7 @@
 
 enum {
     MOST_QUIET_SECONDS = 10,
+    DEFAULT_RESUME_SECONDS = 60,
     RECEIVES_PER_TURN = 256, // so that a flood of replies cannot hold back the outbox
     CLOSE_LINGER_MS = 250,   // for the last cancellations
 };
@@ -28,6 +29,7 @@ typedef struct channel_thread {
     wire_arena arena;
     envelope_array sending;
     double next_tick;
+    int quiet_seconds; // of the whole connection, while calls are open
 } channel_thread;
 
 void channel_add_call(shoal_call *call) {
@@ -41,6 +43,8 @@ void channel_add_call(shoal_call *call) {
     channel->next_deadline = MIN(channel->next_deadline, call->deadline);
     call->id = (uint64_t)++channel->serial << 32 | slot;
     call->state = CALL_OPEN;
+    call->quiet_seconds = 0;
+    call->received = 0;
 }
 
 static shoal_call *find_call(const shoal_channel *channel, uint64_t id) {
@@ -61,16 +65,26 @@ Shoal__Envelope *channel_post(shoal_call *call, Shoal__Envelope__Kind kind) {
     return &outbox->items[outbox->count - 1];
 }
 
-static void end_call(shoal_call *call, shoal_status status, const char *message) {
+static void leave_slot(shoal_call *call) {
     if (call->state == CALL_OPEN) {
         call->channel->slots.items[(uint32_t)call->id] = NULL;
         ARRAY_PUSH(&call->channel->free_slots, (uint32_t)call->id);
     }
+    pthread_cond_signal(&call->changed);
+}
+
+// `message` may be the call's own.
+static void set_message(shoal_call *call, const char *message) {
+    char *old = call->message;
+    call->message = message ? memory_format("%s", message) : NULL;
+    free(old);
+}
+
+static void end_call(shoal_call *call, shoal_status status, const char *message) {
+    leave_slot(call);
     call->state = CALL_ENDED;
     call->status = status;
-    if (status != SHOAL_OK)
-        call->message = memory_format("%s", message);
-    pthread_cond_signal(&call->changed);
+    set_message(call, status == SHOAL_OK ? NULL : message);
 }
 
 void channel_abort_call(shoal_call *call, shoal_status status, const char *message) {
@@ -80,10 +94,26 @@ void channel_abort_call(shoal_call *call, shoal_status status, const char *messa
         end_call(call, status, message);
 }
 
+// As channel_abort_call, but a stream that has only lost its coordinator is left to be resumed.
+static void break_call(shoal_call *call, shoal_status status, const char *message) {
+    const shoal_channel *channel = call->channel;
+    if (status != SHOAL_UNAVAILABLE || !call->resumes || !channel->has_reached ||
+        !(channel->resume_seconds > 0)) {
+        channel_abort_call(call, status, message);
+        return;
+    }
+    channel_post(call, SHOAL__ENVELOPE__KIND__CANCEL);
+    leave_slot(call);
+    call->state = CALL_BROKEN;
+    set_message(call, message);
+    if (call->resume_until == 0)
+        call->resume_until = clock_seconds() + channel->resume_seconds;
+}
+
 static void abort_open_calls(shoal_channel *channel, shoal_status status, const char *message) {
     for (size_t slot = 0; slot < channel->slots.count; slot++)
         if (channel->slots.items[slot])
-            channel_abort_call(channel->slots.items[slot], status, message);
+            break_call(channel->slots.items[slot], status, message);
 }
 
 static void clear_envelopes(envelope_array *envelopes) {
@@ -92,9 +122,10 @@ static void clear_envelopes(envelope_array *envelopes) {
     envelopes->count = 0;
 }
 
-// Ends every open call with this thread's latest failure. The next call connects anew.
+// Breaks every open call with this thread's latest failure. The next call connects anew.
 static void drop_connection(channel_thread *self, shoal_status status) {
     connection_close(&self->link, 0);
+    self->quiet_seconds = 0;
     pthread_mutex_lock(&self->channel->lock);
     abort_open_calls(self->channel, status, status_message());
     clear_envelopes(&self->channel->outbox);
@@ -118,6 +149,7 @@ static void keep_reply(shoal_call *call, ProtobufCBinaryData payload) {
     *(call->unread ? &call->last_unread->next : &call->unread) = reply;
     call->last_unread = reply;
     call->received++;
+    call->resume_until = 0;
     pthread_cond_signal(&call->changed);
 }
 
@@ -145,6 +177,8 @@ static shoal_status receive_envelopes(channel_thread *self, size_t most) {
         TRY(wire_receive(self->link.socket, NULL, &self->arena, &shoal__envelope__descriptor,
                          &envelope));
         pthread_mutex_lock(&self->channel->lock);
+        self->channel->has_reached = true;
+        self->quiet_seconds = 0;
         shoal_call *call = find_call(self->channel, envelope->call_id);
         if (call)
             deliver(call, envelope);
@@ -164,6 +198,9 @@ static shoal_status exchange(channel_thread *self) {
     shoal_status broken = connection_check(&self->link);
     if (broken == SHOAL_OK)
         broken = sent;
+    // The next coordinator may be at another address.
+    if (broken == SHOAL_OK && self->quiet_seconds > MOST_QUIET_SECONDS)
+        broken = FAIL(SHOAL_UNAVAILABLE, "the coordinator has fallen silent");
     char *cause = broken == SHOAL_OK ? NULL : memory_format("%s", status_message());
     shoal_status received = receive_envelopes(self, cause ? SIZE_MAX : RECEIVES_PER_TURN);
     if (!cause)
@@ -180,8 +217,10 @@ static void expire_calls(channel_thread *self, double now) {
     bool tick = now >= self->next_tick;
     if (!tick && now < channel->next_deadline)
         return;
-    if (tick)
+    if (tick) {
         self->next_tick = now + 1;
+        self->quiet_seconds += channel->free_slots.count < channel->slots.count;
+    }
     channel->next_deadline = INFINITY;
     for (size_t slot = 0; slot < channel->slots.count; slot++) {
         shoal_call *call = channel->slots.items[slot];
@@ -190,7 +229,7 @@ static void expire_calls(channel_thread *self, double now) {
         if (now >= call->deadline)
             channel_abort_call(call, SHOAL_DEADLINE_EXCEEDED, "the deadline passed");
         else if (tick && ++call->quiet_seconds > MOST_QUIET_SECONDS)
-            channel_abort_call(call, SHOAL_UNAVAILABLE, "the coordinator has fallen silent");
+            break_call(call, SHOAL_UNAVAILABLE, "the coordinator has fallen silent");
         else
             channel->next_deadline = MIN(channel->next_deadline, call->deadline);
     }
@@ -256,6 +295,7 @@ shoal_channel *shoal_channel_open(const char *run_path) {
     shoal_channel *channel = NEW(shoal_channel, 1);
     channel->run_path = memory_format("%s", run_path ? run_path : "");
     channel->holders = 1;
+    channel->resume_seconds = DEFAULT_RESUME_SECONDS;
     channel->next_deadline = INFINITY;
     pthread_mutex_init(&channel->lock, NULL);
     channel->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -266,6 +306,12 @@ shoal_channel *shoal_channel_open(const char *run_path) {
     release_system_resources(channel);
     errno = error;
     return NULL;
+}
+
+void shoal_channel_set_resume_timeout(shoal_channel *channel, double seconds) {
+    pthread_mutex_lock(&channel->lock);
+    channel->resume_seconds = seconds;
+    pthread_mutex_unlock(&channel->lock);
 }
 
 void shoal_channel_close(shoal_channel *channel) {

@@ -9,7 +9,7 @@
 // One lock guards the channel and all its calls. Messages are packed and unpacked outside it.
 #pragma once
 
-#include "common/memory.h"
+#include "client/resume.h"
 
 #include <pthread.h>
 #include <shoal/client.h>
@@ -23,6 +23,7 @@ typedef struct packed_reply {
 typedef enum call_state {
     CALL_NEW,
     CALL_OPEN,
+    CALL_BROKEN, // it lost its coordinator, as `message` says, and its user's thread will resume it
     CALL_ENDED
 } call_state;
 
@@ -34,6 +35,8 @@ struct shoal_call {
     double deadline; // infinite if there is none
     int quiet_seconds;
     uint32_t received;
+    bool resumes;
+    double resume_until; // 0 unless it has broken since its last reply
     packed_reply *unread, *last_unread;
     shoal_status status;
     char *message;
@@ -42,6 +45,8 @@ struct shoal_call {
     const ProtobufCMessageDescriptor *reply_type; // set once a method has been called
     ProtobufCMessage *reply;
     uint32_t read_since_credit;
+    resumption memory;
+    bool reopened; // and no reply has been read since
 };
 
 typedef ARRAY(Shoal__Envelope) envelope_array; // owns each payload
@@ -55,6 +60,8 @@ struct shoal_channel {
     pthread_mutex_t lock;
     size_t holders; // the opener and each call; the last frees the channel
     bool closing;
+    bool has_reached; // a coordinator
+    double resume_seconds;
     envelope_array outbox;
     ARRAY(shoal_call *) slots; // the open calls; NULL where free
     ARRAY(uint32_t) free_slots;

@@ -21,6 +21,7 @@ enum {
 };
 
 static const char keys_name[] = "keys.json";
+static const char ports_name[] = "ports.json";
 static const char lock_name[] = "lock";
 static const char *const role_files[RUN_DIR_ROLES] = {
     [RUN_DIR_CLIENTS] = "cluster.json", [RUN_DIR_WORKERS] = "workers.json"};
@@ -254,6 +255,25 @@ shoal_status run_dir_publish(run_dir *dir, run_dir_role role, const run_dir_acce
                                      clients ? access->api_key : NULL, "rpc", access->endpoint,
                                      "server_key", access->server_key, "secret_key",
                                      access->secret_key, "host", host, "pid", (int)getpid()));
+}
+
+run_dir_ports run_dir_recall_ports(const run_dir *dir) {
+    source file = {.folder = dir->path, .name = ports_name};
+    run_dir_ports ports = {0};
+    if (json_file_read(dir->path, ports_name, &file.object) != SHOAL_OK)
+        return ports;
+    if (check_version(&file) == SHOAL_OK)
+        json_unpack(file.object, "{si si si}", "http", &ports.http, "rpc",
+                    &ports.roles[RUN_DIR_CLIENTS], "worker_rpc", &ports.roles[RUN_DIR_WORKERS]);
+    json_decref(file.object);
+    return ports;
+}
+
+shoal_status run_dir_keep_ports(run_dir *dir, run_dir_ports ports) {
+    return json_file_write(dir->path, ports_name,
+                           json_pack("{si si si si}", "version", FILE_VERSION, "http", ports.http,
+                                     "rpc", ports.roles[RUN_DIR_CLIENTS], "worker_rpc",
+                                     ports.roles[RUN_DIR_WORKERS]));
 }
 
 void run_dir_release(run_dir *dir) {

@@ -4,6 +4,7 @@
 //   keys.json      every secret; made at the first start, and kept
 //   workers.json   what a worker needs; there as soon as the coordinator listens
 //   cluster.json   what a client needs; there once the cluster can answer
+//   ports.json     the ports that the last coordinator listened on, which the next tries first
 //   lock           held by the running coordinator
 #pragma once
 
@@ -56,6 +57,14 @@ typedef struct run_dir run_dir;
 shoal_status run_dir_claim(const char *path, run_dir **dir, run_dir_keys *keys);
 
 shoal_status run_dir_publish(run_dir *dir, run_dir_role role, const run_dir_access *access);
+
+typedef struct run_dir_ports {
+    int http, roles[RUN_DIR_ROLES]; // 0 where there is none
+} run_dir_ports;
+
+// Only a preference, so a file that is missing or damaged gives zeros.
+run_dir_ports run_dir_recall_ports(const run_dir *dir);
+shoal_status run_dir_keep_ports(run_dir *dir, run_dir_ports ports);
 
 // Removes what was published, and unlocks. Takes NULL.
 void run_dir_release(run_dir *dir);

@@ -9,6 +9,7 @@
 #include "coordinator/http/server.h"
 #include "coordinator/loop/timer.h"
 #include "coordinator/rpc/server.h"
+#include "proto/address.h"
 #include "proto/sockets.h"
 
 #include <signal.h>
@@ -33,6 +34,7 @@ typedef struct coordinator {
     service shared;
     char *run_path;
     run_dir *dir;
+    run_dir_ports last_ports;
     wire_server *sockets;
     run_dir_access clients;
     http_server *http;
@@ -123,10 +125,30 @@ static shoal_status listen_for(coordinator *self, run_dir_role role, void **sock
         snprintf(on_interface, sizeof on_interface, "tcp://%s:0", chosen.address);
         endpoint = on_interface;
     }
+    char as_before[ADDRESS_BYTES];
+    if (address_with_port(endpoint, self->last_ports.roles[role], as_before) &&
+        wire_server_listen(self->sockets, role, as_before, socket, access) == SHOAL_OK)
+        return SHOAL_OK;
     shoal_status status = wire_server_listen(self->sockets, role, endpoint, socket, access);
     if (status != SHOAL_OK)
         return FAIL(status, "%s: %s", clients ? "--rpc" : "--worker-rpc", status_message());
     return SHOAL_OK;
+}
+
+static shoal_status listen_for_http(coordinator *self) {
+    const char *address = self->shared.options->http;
+    char as_before[ADDRESS_BYTES];
+    if (address_with_port(address, self->last_ports.http, as_before) &&
+        http_server_start(&self->shared, as_before, &self->clients, &self->http) == SHOAL_OK)
+        return SHOAL_OK;
+    return http_server_start(&self->shared, address, &self->clients, &self->http);
+}
+
+static shoal_status keep_ports(coordinator *self, const run_dir_access *workers) {
+    run_dir_ports ports = {.http = address_port(self->clients.http),
+                           .roles = {[RUN_DIR_CLIENTS] = address_port(self->clients.endpoint),
+                                     [RUN_DIR_WORKERS] = address_port(workers->endpoint)}};
+    return run_dir_keep_ports(self->dir, ports);
 }
 
 static shoal_status start(coordinator *self) {
@@ -141,7 +163,8 @@ static shoal_status start(coordinator *self) {
     TRY(run_dir_choose(options->run_dir, &self->run_path));
     TRY(run_dir_claim(self->run_path, &self->dir, &keys));
     memcpy(self->clients.api_key, keys.api_key, sizeof keys.api_key);
-    TRY(http_server_start(shared, &self->clients, &self->http));
+    self->last_ports = run_dir_recall_ports(self->dir);
+    TRY(listen_for_http(self));
     TRY(wire_server_start(&keys, &self->sockets));
     TRY(listen_for(self, RUN_DIR_CLIENTS, &client_socket, &self->clients));
     TRY(listen_for(self, RUN_DIR_WORKERS, &worker_socket, &workers));
@@ -151,6 +174,7 @@ static shoal_status start(coordinator *self) {
     shared->routes = router_new(shared->loop, worker_socket, &self->model, options,
                                 (router_callback){publish, self});
     self->rpc = rpc_server_new(shared, client_socket);
+    TRY(keep_ports(self, &workers));
     TRY(run_dir_publish(self->dir, RUN_DIR_WORKERS, &workers));
 
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++) {

@@ -21,6 +21,18 @@ static bool is_port(const char *text) {
     return digits >= 1 && digits <= 5 && !text[digits] && strtol(text, NULL, 10) <= 65535;
 }
 
+int address_port(const char *address) {
+    const char *colon = strrchr(address, ':');
+    return colon && is_port(colon + 1) ? (int)strtol(colon + 1, NULL, 10) : 0;
+}
+
+bool address_with_port(const char *address, int port, char made[ADDRESS_BYTES]) {
+    const char *colon = strrchr(address, ':');
+    return port > 0 && colon && (strcmp(colon, ":0") == 0 || strcmp(colon, ":*") == 0) &&
+           snprintf(made, ADDRESS_BYTES, "%.*s:%d", (int)(colon - address), address, port) <
+               ADDRESS_BYTES;
+}
+
 static shoal_status resolve(const char *text, struct addrinfo **found) {
     const char *colon = strrchr(text, ':');
     const char *port = colon && strcmp(colon, ":*") != 0 ? colon + 1 : "0";

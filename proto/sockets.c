@@ -233,6 +233,8 @@ static shoal_status bind_port(void *socket, const char *host_and_port, run_dir_a
 
 shoal_status wire_server_listen(wire_server *server, run_dir_role role, const char *endpoint,
                                 void **socket, run_dir_access *access) {
+    if (server->sockets[role]) // of a try that failed
+        zmq_close(server->sockets[role]);
     void *router = server->sockets[role] = zmq_socket(server->context, ZMQ_ROUTER);
     if (!router)
         return FAIL(SHOAL_INTERNAL, "cannot make a ZeroMQ socket: %s", zmq_strerror(errno));

@@ -1,6 +1,7 @@
 // shoal-worker: a rank of a group, or one of the tools that need to know a model.
 #include "rank.h"
 
+#include "worker/comm/activity.h"
 #include "worker/doctor/doctor.h"
 #include "worker/host/arrival.h"
 #include "worker/tools/tools.h"
@@ -36,6 +37,7 @@ static shoal_status run(rank *self, shoal_status parsed) {
     TRY(arrive(&self->options, FOR_WORKER, parsed, &self->job, &self->place));
     TRY(rank_start(self));
     shoal_status reason = rank_serve(self);
+    activity.plans = 0; // no more are due
     self->job.timeout = MAX(self->options.step_timeout, LEAST_STOP_SECONDS);
     return world_agree(&self->job, reason);
 }
@@ -56,6 +58,7 @@ int main(int argc, char **argv) {
     }
     signal(SIGUSR1, ask_to_leave);
     shoal_status status = run(&self, parsed);
+    watchdog_close(self.dog);
     // After a failure the device may be stuck, and freeing its memory would wait for it.
     if (status == SHOAL_OK || !self.dev || self.dev->kind == DEVICE_CPU)
         rank_close(&self);

@@ -6,6 +6,7 @@
 #include "worker/engine/sizing.h"
 #include "worker/host/placement.h"
 #include "worker/link/link.h"
+#include "worker/link/watchdog.h"
 
 typedef struct rank {
     settings options;
@@ -27,9 +28,10 @@ typedef struct rank {
     profiler *profile;
     char description[288];            // the model, and what its figures must be labelled with
     struct rank_identity *identities; // [job.size]
-    char group_id[160];
+    char group_id[176];
     uint64_t checkpoint; // a hash of its config and headers
     const atomic_bool *asked_to_leave;
+    watchdog *dog;
     // A leader's:
     coordinator_link *link;
     recorder *records;

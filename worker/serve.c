@@ -2,6 +2,7 @@
 #include "rank.h"
 
 #include "common/clock.h"
+#include "worker/comm/activity.h"
 #include "worker/comm/patience.h"
 #include "worker/engine/lockstep.h"
 
@@ -23,6 +24,7 @@ static shoal_status wait_for_step(rank *self, step_outcome *outcome) {
     for (patience wait = patience_for(self->options.step_timeout, STEP_SPIN);;) {
         bool done;
         TRY(runner_poll(self->steps, &done, outcome));
+        activity_await(done ? NULL : "the wait for its device");
         if (done)
             return SHOAL_OK;
         if (!patience_pause(&wait))
@@ -39,6 +41,10 @@ static shoal_status wait_for_steps(rank *self, int may_remain) {
 }
 
 static shoal_status obey(rank *self, plan_header *plan) {
+    if (activity.abandoned)
+        return FAIL(SHOAL_ABORTED, "the group was given up");
+    activity.plans++;
+    activity.steps += plan->kind == PLAN_EAGER || plan->kind == PLAN_GRAPH;
     TRY(profiler_obey(self->profile, plan));
     const float *own_seconds;
     TRY(pace_follow(self->timing, plan, &own_seconds));
@@ -192,6 +198,9 @@ static shoal_status lead_team(rank *self) {
 shoal_status rank_serve(rank *self) {
     shoal_status status = rank_leads(self) ? lead_team(self) : follow(self);
     if (status != SHOAL_OK) {
+        watchdog_report_failure(self->dog, status);
+        comm_abort(self->team);
+        comm_abort(self->rail);
         link_close(self->link, status);
         world_abort();
     }

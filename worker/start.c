@@ -9,6 +9,7 @@
 #include "worker/weights/loader.h"
 
 #include <inttypes.h>
+#include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -94,10 +95,12 @@ static void gather_identities(rank *self) {
     snprintf(own->device, sizeof own->device, "%s", where);
     free(where);
     own->pid = getpid();
+    own->draw = (uint16_t)randombytes_random();
     world_gather(&self->job, self->identities, sizeof *own);
     const char *name = self->options.group_name;
-    snprintf(self->group_id, sizeof self->group_id, "%.64s%s%s:%d", name ? name : "",
-             name ? "@" : "", self->identities[0].host, self->identities[0].pid);
+    snprintf(self->group_id, sizeof self->group_id, "%.64s%s%s:%d/%04x", name ? name : "",
+             name ? "@" : "", self->identities[0].host, self->identities[0].pid,
+             self->identities[0].draw);
 }
 
 static shoal_status connect_team(rank *self) {
@@ -179,6 +182,10 @@ static shoal_status register_team(rank *self) {
     TRY(recorder_open(options->record_logits, options->record_steps, team.team_index, self->network,
                       &self->records));
     return link_open(options->run_dir, &team, options->coordinator_timeout, &self->link);
+}
+
+static shoal_status start_watchdog(rank *self) {
+    return watchdog_open(&self->options, &self->job, self->group_id, &self->dog);
 }
 
 static void show_progress(void *context, const load_progress *progress) {
@@ -271,8 +278,8 @@ static shoal_status link_status(const rank *self) {
 
 shoal_status rank_start(rank *self) {
     static shoal_status (*const stages[])(rank *) = {
-        open_model,   declare_shard, compare_ranks, connect_team,   connect_rail,
-        check_memory, register_team, load,          allocate_cache, warm_up,
+        open_model,    declare_shard,  compare_ranks, connect_team,   connect_rail, check_memory,
+        register_team, start_watchdog, load,          allocate_cache, warm_up,
     };
     double began = clock_seconds();
     for (size_t i = 0; i < COUNT_OF(stages); i++) {

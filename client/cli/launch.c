@@ -68,6 +68,8 @@ int launch_ranks_asked(const settings *values) {
 
 shoal_status launch_plan_make(const settings *values, launch_plan *plan) {
     *plan = (launch_plan){.values = values, .ranks = launch_ranks_asked(values)};
+    if (values->renew) // the arguments are sbatch's, and the jobs make their own plans
+        return SHOAL_OK;
     TRY(read_arguments(plan));
     if (!plan->hosts.count && !user_places_ranks(plan))
         TRY(host_list_of_job(&plan->hosts));
@@ -81,7 +83,9 @@ shoal_status launch_plan_make(const settings *values, launch_plan *plan) {
     unsigned draw = (unsigned)getpid();
     if (getentropy(&draw, sizeof draw) != 0)
         log_debug("no random bytes: naming the groups by this process");
-    snprintf(plan->mark, sizeof plan->mark, "%06x.", draw & 0xffffff);
+    const char *job = getenv("SLURM_JOB_ID");
+    snprintf(plan->mark, sizeof plan->mark, "%s%.20s%s%06x.", job ? "job" : "", job ? job : "",
+             job ? "." : "", draw & 0xffffff);
     return SHOAL_OK;
 }
 
@@ -102,8 +106,12 @@ shoal_status launch_coordinator(const launch_plan *plan, child *started) {
     string_array words = {0};
     TRY(append_program(&words, "shoal-coordinator"));
     settings_forward(values, FOR_COORDINATOR, &words);
-    if (has_other_hosts(plan) && !values->interface && !values->given[SETTING_worker_rpc])
+    bool is_remote = values->renew || has_other_hosts(plan);
+    if (is_remote && !values->interface && !values->given[SETTING_worker_rpc])
         words_append(&words, "--worker-rpc=tcp://*:0", NULL);
+    // A job watches its groups as a client.
+    if (values->renew && !values->interface && !values->given[SETTING_rpc])
+        words_append(&words, "--rpc=tcp://*:0", NULL);
     shoal_status status = child_start(started, memory_format("the coordinator"), &words, false);
     string_array_free(&words);
     return status;
@@ -198,7 +206,7 @@ static void append_srun(string_array *words, const launch_plan *plan, const grou
     }
 }
 
-static shoal_status launch_ranks(const launch_plan *plan, int group, settings_user user,
+static shoal_status launch_ranks(const launch_plan *plan, int group, int life, settings_user user,
                                  child *started) {
     const settings *values = plan->values;
     set_mpi_defaults(plan, group);
@@ -212,7 +220,7 @@ static shoal_status launch_ranks(const launch_plan *plan, int group, settings_us
         words_append(&words, "doctor", NULL);
     settings_forward(values, user, &words);
     if (user == FOR_WORKER)
-        ARRAY_PUSH(&words, memory_format("--group-name=%s%d", plan->mark, group));
+        ARRAY_PUSH(&words, memory_format("--group-name=%s%d.%d", plan->mark, group, life));
     if (site.shares > 1) {
         ARRAY_PUSH(&words, memory_format("--host-shares=%d", site.shares));
         ARRAY_PUSH(&words, memory_format("--host-share=%d", site.share));
@@ -227,10 +235,39 @@ static shoal_status launch_ranks(const launch_plan *plan, int group, settings_us
     return status;
 }
 
-shoal_status launch_group(const launch_plan *plan, int group, child *started) {
-    return launch_ranks(plan, group, FOR_WORKER, started);
+shoal_status launch_group(const launch_plan *plan, int group, int life, child *started) {
+    return launch_ranks(plan, group, life, FOR_WORKER, started);
+}
+
+// Takes the prefix.
+static bool begins_with(const char *text, char *prefix) {
+    bool found = strncmp(text, prefix, strlen(prefix)) == 0;
+    free(prefix);
+    return found;
+}
+
+bool launch_is_group(const launch_plan *plan, int group, int life, const char *id) {
+    return begins_with(id, memory_format("%s%d.%d@", plan->mark, group, life));
+}
+
+bool launch_is_of_job(const char *job, const char *id) {
+    return begins_with(id, memory_format("job%s.", job));
+}
+
+shoal_status launch_jobs(const launch_plan *plan, child *started) {
+    const settings *values = plan->values;
+    string_array words = {0};
+    TRY(append_program(&words, "shoal"));
+    words_append(&words, "serve", NULL);
+    settings_forward(values, FOR_SERVE, &words);
+    words_append(&words, "--join", "--", NULL);
+    for (int index = 0; index < values->tail_count; index++)
+        words_append(&words, values->tail[index], NULL);
+    shoal_status status = child_start(started, memory_format("the keeper of jobs"), &words, true);
+    string_array_free(&words);
+    return status;
 }
 
 shoal_status launch_doctor(const launch_plan *plan, child *started) {
-    return launch_ranks(plan, 0, FOR_DOCTOR_RANK, started);
+    return launch_ranks(plan, 0, 0, FOR_DOCTOR_RANK, started);
 }

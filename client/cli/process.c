@@ -110,17 +110,22 @@ static pid_t parent_of(pid_t pid) {
     return name_end && strlen(name_end) > 4 ? (pid_t)strtol(name_end + 4, NULL, 10) : 0;
 }
 
-// A child's id cannot be reused before it is reaped, so this never hits a stranger.
-static void kill_children(void) {
+// A child's id cannot be reused before it is reaped, so this never hits a stranger. A session
+// of 0 is any.
+static void kill_children(pid_t session) {
     DIR *processes = opendir("/proc");
     if (!processes)
         return;
     for (const struct dirent *entry; (entry = readdir(processes));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        if (pid > 0 && parent_of(pid) == getpid())
+        if (pid > 0 && parent_of(pid) == getpid() && (!session || getsid(pid) == session))
             kill(pid, SIGKILL);
     }
     closedir(processes);
+}
+
+void process_kill_session(pid_t leader) {
+    kill_children(leader);
 }
 
 void process_kill_descendants(void) {
@@ -132,7 +137,7 @@ void process_kill_descendants(void) {
             log_warning("some processes are still there %g s after SIGKILL", REAP_SECONDS);
             return;
         }
-        kill_children();
+        kill_children(0);
         clock_sleep(0.01);
     }
 }

@@ -22,6 +22,9 @@ shoal_status process_become_worker(int count, char **words);
 // Makes this process the parent of any descendant that loses its own.
 void process_adopt_orphans(void);
 
+// Kills the children that are in the session which process_start gave to `leader`.
+void process_kill_session(pid_t leader);
+
 // Kills and reaps every descendant. Needs process_adopt_orphans.
 void process_kill_descendants(void);
 

@@ -57,7 +57,8 @@ static shoal_status serve_folder(settings values, const char *model, const char 
     TRY(settings_set(&values, SETTING_run_dir, run_path));
     if (!values.served_name)
         TRY(settings_set(&values, SETTING_served_name, model));
-    if (values.slurm)
+    // With --renew, the coordinator runs here, and this command again, with --join, has the jobs.
+    if (values.slurm && (values.join || !values.renew))
         return slurm_run("serve", &values, FOR_SERVE, run_path);
     return supervise(&values, values.join ? announce_joining : announce);
 }
@@ -66,6 +67,8 @@ static shoal_status serve(const settings *values) {
     const char *model = values->argument_count ? values->arguments[0] : values->model;
     if (!model)
         return FAIL(SHOAL_INVALID_ARGUMENT, "name a model: shoal serve MODEL");
+    if (values->renew && !values->slurm)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "--renew renews Slurm jobs, so it needs --slurm");
     char *run_path, *folder = NULL;
     TRY(run_dir_make(values->run_dir, &run_path));
     shoal_status status = model_folder_find(model, &folder);

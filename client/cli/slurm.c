@@ -2,6 +2,8 @@
 
 #include "client/cli/launch.h"
 #include "client/cli/process.h"
+#include "client/cli/remote.h"
+#include "client/cli/restart.h"
 #include "client/cli/signals.h"
 #include "common/capture.h"
 #include "common/clock.h"
@@ -27,6 +29,7 @@ static const double COMMAND_SECONDS = 120;
 static const double OUTPUT_POLL_SECONDS = 0.1;
 // The controller is asked soon after anything has happened, and then more and more rarely.
 static const double FIRST_QUERY_SECONDS = 0.2, LONGEST_QUERY_SECONDS = 15;
+static const double SURVEY_SECONDS = 0.25, STATUS_CALL_SECONDS = 2;
 static const double CONTROLLER_SILENCE_SECONDS = 600;
 
 typedef struct batch_job {
@@ -35,7 +38,22 @@ typedef struct batch_job {
     char *log_path;
     int log; // -1 until the job has made it
     int stop_requests;
+    double last_event, last_query, last_answer;
+    bool has_served, is_leaving; // as the coordinator has shown, under --renew
 } batch_job;
+
+// One job, or under --renew one after another.
+typedef struct job_keeper {
+    const char *command, *folder;
+    const settings *values;
+    settings_user user;
+    int signals, stop_requests;
+    ARRAY(batch_job) jobs; // that have not ended; all but the last are on their way out
+    bool has_current;      // the last has no successor yet
+    restart next;
+    shoal_channel *channel; // under --renew
+    double next_survey;
+} job_keeper;
 
 static shoal_status run_sbatch(string_array *words, batch_job *job) {
     ARRAY_PUSH(words, NULL);
@@ -65,7 +83,9 @@ static shoal_status submit(const char *command, settings values, settings_user u
     setenv("SHOAL", self, true);
     free(self);
     unsetenv("SHOAL_SLURM");
+    unsetenv("SHOAL_RENEW");
     values.given[SETTING_slurm] = values.given[SETTING_launcher] = NULL;
+    values.given[SETTING_renew] = NULL;
 
     int script = memfd_create("script", 0);
     if (script < 0 || dprintf(script, "%s", scripts[values.launcher]) < 0)
@@ -137,48 +157,139 @@ static void ask_to_stop(batch_job *job) {
         log_warning("%s", status_message());
 }
 
-static shoal_status follow(batch_job *job, int signals) {
-    double last_event = clock_seconds(), last_query = 0, last_answer = last_event;
-    while (!has_ended(job)) {
-        poll(&(struct pollfd){signals, POLLIN, 0}, 1, (int)(1e3 * OUTPUT_POLL_SECONDS));
-        double now = clock_seconds();
-        for (int number; (number = signals_next(signals));)
-            if (number != SIGCHLD && number != SIGUSR1) {
-                ask_to_stop(job);
-                last_event = now;
-            }
-        if (show_output(job))
-            last_event = now;
-        double pause = MIN(FIRST_QUERY_SECONDS + (now - last_event) / 2, LONGEST_QUERY_SECONDS);
-        if (now < last_query + pause)
+static shoal_status add_job(job_keeper *self) {
+    restart_begin_life(&self->next);
+    batch_job job = {.log = -1, .last_event = clock_seconds(), .last_answer = clock_seconds()};
+    TRY(submit(self->command, *self->values, self->user, self->folder, &job));
+    job.log_path = memory_format("%s/slurm-%s.out", self->folder, job.id);
+    log_info("submitted job %s; its log is %s", job.id, job.log_path);
+    ARRAY_PUSH(&self->jobs, job);
+    self->has_current = true;
+    return SHOAL_OK;
+}
+
+static void remove_job(job_keeper *self, size_t index) {
+    batch_job *job = &self->jobs.items[index];
+    if (job->log >= 0)
+        close(job->log);
+    free(job->log_path);
+    memmove(job, job + 1, (--self->jobs.count - index) * sizeof *job);
+}
+
+// Shows the job's output, and now and then asks for its state.
+static shoal_status watch(batch_job *job) {
+    double now = clock_seconds();
+    if (show_output(job))
+        job->last_event = now;
+    double pause = MIN(FIRST_QUERY_SECONDS + (now - job->last_event) / 2, LONGEST_QUERY_SECONDS);
+    if (now < job->last_query + pause)
+        return SHOAL_OK;
+    if (query(job) == SHOAL_OK)
+        job->last_answer = now;
+    else if (job->stop_requests > 1 || now > job->last_answer + CONTROLLER_SILENCE_SECONDS)
+        return FAIL(SHOAL_UNAVAILABLE, "lost sight of job %s: %s", job->id, status_message());
+    job->last_query = clock_seconds();
+    return SHOAL_OK;
+}
+
+// Slurm's warning goes to the job, whose groups then tell the coordinator that they are leaving.
+static void survey(job_keeper *self, batch_job *job) {
+    shoal_call *call = shoal_call_new(self->channel, STATUS_CALL_SECONDS);
+    const Shoal__StatusReply *reply;
+    Shoal__StatusRequest request = SHOAL__STATUS_REQUEST__INIT;
+    bool answered = shoal_get_status(call, &request, &reply) == SHOAL_OK;
+    int64_t leaving = 0, staying = 0;
+    for (size_t index = 0; answered && index < reply->n_groups; index++) {
+        const Shoal__GroupStatus *group = reply->groups[index];
+        if (!launch_is_of_job(job->id, group->id))
             continue;
-        if (query(job) == SHOAL_OK)
-            last_answer = now;
-        else if (job->stop_requests > 1 || now > last_answer + CONTROLLER_SILENCE_SECONDS)
-            return FAIL(SHOAL_UNAVAILABLE, "lost sight of job %s: %s", job->id, status_message());
-        last_query = clock_seconds();
+        job->has_served |= strcmp(group->state, "loading") != 0;
+        ++*(strcmp(group->state, "leaving") == 0 ? &leaving : &staying);
     }
-    show_output(job);
+    job->is_leaving = leaving && !staying;
+    shoal_call_free(call);
+    self->next_survey = clock_seconds() + SURVEY_SECONDS;
+}
+
+// A job that was cancelled, or has failed, is not renewed.
+static bool wants_successor(const job_keeper *self, const batch_job *job) {
+    return self->channel && !self->stop_requests &&
+           (job->is_leaving || is_in(job, "COMPLETED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL"));
+}
+
+static shoal_status tend_current(job_keeper *self) {
+    batch_job *job = &self->jobs.items[self->jobs.count - 1];
+    if (self->channel && clock_seconds() >= self->next_survey)
+        survey(self, job);
+    if (wants_successor(self, job)) {
+        self->has_current = false;
+        if (job->has_served) {
+            self->next = (restart){.due = clock_seconds()};
+            return SHOAL_OK;
+        }
+        if (restart_plan(&self->next, self->values))
+            return SHOAL_OK;
+        return FAIL(SHOAL_ABORTED, "job %s ended as %s before it served; its log is %s", job->id,
+                    job->state, job->log_path);
+    }
+    if (!has_ended(job))
+        return SHOAL_OK;
+    self->has_current = false;
     if (is_in(job, "COMPLETED") || (job->stop_requests && is_in(job, "CANCELLED")))
         return SHOAL_OK;
     return FAIL(SHOAL_ABORTED, "job %s ended as %s; its log is %s", job->id, job->state,
                 job->log_path);
 }
 
+static void take_signals(job_keeper *self) {
+    poll(&(struct pollfd){self->signals, POLLIN, 0}, 1, (int)(1e3 * OUTPUT_POLL_SECONDS));
+    for (int number; (number = signals_next(self->signals));) {
+        if (number == SIGCHLD || number == SIGUSR1)
+            continue;
+        self->stop_requests++;
+        self->next.due = 0;
+        for (size_t index = 0; index < self->jobs.count; index++) {
+            ask_to_stop(&self->jobs.items[index]);
+            self->jobs.items[index].last_event = clock_seconds();
+        }
+    }
+}
+
+static shoal_status follow(job_keeper *self) {
+    while (self->jobs.count || self->next.due) {
+        take_signals(self);
+        for (size_t index = 0; index < self->jobs.count; index++) {
+            TRY(watch(&self->jobs.items[index]));
+            if (has_ended(&self->jobs.items[index]))
+                show_output(&self->jobs.items[index]);
+        }
+        if (self->has_current)
+            TRY(tend_current(self));
+        for (size_t index = self->jobs.count; index-- > 0;)
+            if (has_ended(&self->jobs.items[index]))
+                remove_job(self, index);
+        if (!self->next.due || clock_seconds() < self->next.due || add_job(self) == SHOAL_OK)
+            continue;
+        if (!restart_plan(&self->next, self->values))
+            return SHOAL_UNAVAILABLE;
+        log_warning("the successor is to be submitted again: %s", status_message());
+    }
+    return SHOAL_OK;
+}
+
 shoal_status slurm_run(const char *command, const settings *values, settings_user user,
                        const char *folder) {
-    int signals;
-    TRY(signals_watch(&signals));
-    batch_job job = {.log = -1};
-    shoal_status status = submit(command, *values, user, folder, &job);
-    if (status == SHOAL_OK) {
-        job.log_path = memory_format("%s/slurm-%s.out", folder, job.id);
-        log_info("submitted job %s; its log is %s", job.id, job.log_path);
-        status = follow(&job, signals);
-    }
-    if (job.log >= 0)
-        close(job.log);
-    close(signals);
-    free(job.log_path);
+    job_keeper self = {.command = command, .folder = folder, .values = values, .user = user};
+    TRY(signals_watch(&self.signals));
+    shoal_status status = values->renew ? remote_open(folder, &self.channel) : SHOAL_OK;
+    if (status == SHOAL_OK)
+        status = add_job(&self);
+    if (status == SHOAL_OK)
+        status = follow(&self);
+    while (self.jobs.count)
+        remove_job(&self, 0);
+    free(self.jobs.items);
+    shoal_channel_close(self.channel);
+    close(self.signals);
     return status;
 }

@@ -25,6 +25,9 @@ static void print_status(const Shoal__StatusReply *status) {
         printf("model: %s (%s), context of %u tokens\n", status->model->name, status->model->type,
                status->model->max_context);
     printf("requests: %u open, %" PRIu64 " in all\n", status->open_requests, status->requests);
+    if (status->held_requests || status->moved_requests)
+        printf("failover: %u requests wait for a group, %" PRIu64 " have been moved\n",
+               status->held_requests, status->moved_requests);
     printf("tokens: %" PRIu64 " in prompts (%" PRIu64 " from the cache), %" PRIu64 " generated\n",
            status->prompt_tokens, status->cached_tokens, status->generated_tokens);
     for (size_t index = 0; index < status->n_groups; index++) {
@@ -40,6 +43,9 @@ static void print_status(const Shoal__StatusReply *status) {
                        rank->rank, rank->host, rank->slowdown);
         }
     }
+    for (size_t index = 0; index < status->n_lost_groups; index++)
+        printf("group %s is gone: %s\n", status->lost_groups[index]->id,
+               status->lost_groups[index]->cause);
 }
 
 static shoal_status show_status(const settings *values) {

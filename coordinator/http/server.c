@@ -169,11 +169,11 @@ static void pause_accepting(struct evconnlistener *listener, void *context) {
                     &pause);
 }
 
-shoal_status http_server_start(const service *shared, run_dir_access *access,
+shoal_status http_server_start(const service *shared, const char *address, run_dir_access *access,
                                http_server **server) {
     int socket = -1;
     char reachable[ADDRESS_BYTES];
-    shoal_status status = address_listen(shared->options->http, BACKLOG, &socket, reachable);
+    shoal_status status = address_listen(address, BACKLOG, &socket, reachable);
     if (status != SHOAL_OK)
         return FAIL(status, "--http: %s", status_message());
     snprintf(access->http, sizeof access->http, "http://%s", reachable);

@@ -6,8 +6,9 @@
 
 typedef struct http_server http_server;
 
-// Listens on --http, and fills access->http. Requests need access->api_key, unless --no-api-key.
-shoal_status http_server_start(const service *shared, run_dir_access *access, http_server **server);
+// Listens on `address`, and fills access->http. Requests need access->api_key, unless --no-api-key.
+shoal_status http_server_start(const service *shared, const char *address, run_dir_access *access,
+                               http_server **server);
 
 // Closes every connection. The offload pool must have been stopped. Takes NULL.
 void http_server_free(http_server *server);

@@ -1,33 +1,49 @@
 #include "coordinator/routing/router.h"
 
+#include "common/clock.h"
+#include "common/log.h"
 #include "common/numbers.h"
+#include "coordinator/routing/choice.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum {
     // A request id is a serial number above the index of its seat: found at once, never reused.
     SEAT_BITS = 24,
-    // In choosing a team, this many prompt tokens still to be read weigh as much as one request.
-    TOKENS_PER_REQUEST = 256,
+    // A request that was present at this many deaths is a suspect, and is tried alone.
+    DEATHS_TO_SUSPECT = 2,
+    LONE_DEATHS_TO_FAIL = 2,
+    // What kills a group does so again at the same token, so getting this much further clears it.
+    TOKENS_TO_CLEAR = 16,
 };
 
 typedef struct seat {
     generation *run; // NULL if vacant
-    team *owner;     // NULL once it is over
+    team *owner;     // NULL while it is held, and once it is over
     size_t unread_prompt_tokens;
+    double held_until;
+    int deaths, lone_deaths;
+    size_t tokens_at_death;
     router_callback on_news;
     bool has_news;
 } seat;
 
+typedef ARRAY(uint64_t) id_array; // one that was released meanwhile is simply not found
+
 struct router {
     teams *all;
+    double hold_seconds, next_expiry;
+    id_array held, suspects; // each waits for a team, oldest first
+    uint32_t last_max_context;
+    char last_loss[STATUS_MESSAGE_BYTES];
     size_t most_open;
     router_callback on_group_ready;
     ARRAY(seat) seats;
     ARRAY(uint32_t) vacant;
-    ARRAY(uint64_t) news; // request ids, so that one released meanwhile is simply not found
-    block_names blocks;   // of the generation at hand
+    id_array news;
+    block_names blocks; // of the generation at hand
     router_totals totals;
     profiles profile;
     bool was_ready, draining;
@@ -50,6 +66,7 @@ static void note_prompt_read(seat *taken) {
 
 static void leave_team(seat *taken) {
     note_prompt_read(taken);
+    taken->owner->holds_trial = false;
     taken->owner->open_requests--;
     taken->owner = NULL;
 }
@@ -61,8 +78,7 @@ static void note_news(router *routes, seat *taken) {
 }
 
 // Once for all the steps that arrived together, so a coordinator that falls behind writes less.
-static void announce_news(void *context) {
-    router *routes = context;
+static void announce_news(router *routes) {
     for (size_t i = 0; i < routes->news.count; i++) {
         seat *taken = find_seat(routes, routes->news.items[i]);
         if (!taken)
@@ -93,6 +109,10 @@ static void on_outputs(void *context, team *from, const Worker__Outputs *outputs
         routes->totals.cached_tokens += run->cached_tokens - had_cached;
         note_prompt_read(taken);
         note_news(routes, taken);
+        if (taken->deaths && run->ids.count >= taken->tokens_at_death + TOKENS_TO_CLEAR) {
+            taken->deaths = taken->lone_deaths = 0;
+            from->holds_trial = false;
+        }
         if (!generation_is_over(run))
             continue;
         if (output->finish == WORKER__FINISH__FINISH_NONE)
@@ -104,22 +124,130 @@ static void on_outputs(void *context, team *from, const Worker__Outputs *outputs
     }
 }
 
-// Those of one team, or with NULL those of every team.
-static void fail_running(router *routes, const team *only) {
-    for (size_t i = 0; i < routes->seats.count; i++) {
-        seat *taken = &routes->seats.items[i];
-        if (!taken->owner || (only && taken->owner != only))
-            continue;
-        generation_fail(taken->run, SHOAL_UNAVAILABLE);
-        leave_team(taken);
-        note_news(routes, taken);
-    }
+static void fail(router *routes, seat *taken, shoal_status status) {
+    generation_fail(taken->run, status);
+    note_news(routes, taken);
 }
 
-static void on_team_lost(void *context, team *lost) {
+static bool is_held(const seat *taken) {
+    return taken && taken->run && !taken->owner && !generation_is_over(taken->run);
+}
+
+static bool is_suspect(const seat *taken) {
+    return taken->deaths >= DEATHS_TO_SUSPECT;
+}
+
+static void hold(router *routes, seat *taken) {
+    id_array *queue = is_suspect(taken) ? &routes->suspects : &routes->held;
+    ARRAY_PUSH(queue, taken->run->request_id);
+    taken->held_until = clock_seconds() + routes->hold_seconds;
+}
+
+// False if no team can have it now.
+static bool place(router *routes, seat *taken) {
+    generation *run = taken->run;
+    if (!choice_max_context(routes->all))
+        return false;
+    name_blocks(routes, run);
+    team *chosen = is_suspect(taken) ? choice_of_idle_group(routes->all, run)
+                                     : choice_of_team(routes->all, run, &routes->blocks);
+    if (!chosen)
+        return false;
+    generation_fit_context(run, chosen->facts->max_context);
+    Worker__Submit submit = generation_submission(run);
+    shoal_status status = teams_submit(routes->all, chosen, &submit);
+    if (status == SHOAL_UNAVAILABLE) // the next heartbeat gives that team up
+        return false;
+    if (status != SHOAL_OK) {
+        fail(routes, taken,
+             FAIL(status, "cannot reach team %u of group %s: %s", chosen->facts->team_index,
+                  chosen->facts->group_id, status_message()));
+        return true;
+    }
+    taken->owner = chosen;
+    taken->unread_prompt_tokens =
+        run->prompt.count + run->ids.count - prefix_hints_match(&chosen->prefixes, &routes->blocks);
+    prefix_hints_note(&chosen->prefixes, &routes->blocks);
+    chosen->unread_prompt_tokens += taken->unread_prompt_tokens;
+    chosen->holds_trial = is_suspect(taken);
+    chosen->open_requests++;
+    chosen->routed_requests++;
+    return true;
+}
+
+static void fail_held(router *routes, seat *taken) {
+    if (routes->draining)
+        status_set_message("the cluster is shutting down; %s", routes->last_loss);
+    else
+        status_set_message("no group took the request within --hold-timeout, %g s; %s",
+                           routes->hold_seconds, routes->last_loss);
+    fail(routes, taken, SHOAL_UNAVAILABLE);
+}
+
+// Stops trying at the first that no team can have, unless the pass is `thorough`. Only such a pass
+// fails those that have waited too long. Returns the first that is left, or NULL.
+static const generation *place_all(router *routes, id_array *queue, bool thorough) {
+    bool is_hopeless = routes->draining && !teams_list(routes->all)->count;
+    double now = clock_seconds();
+    size_t kept = 0;
+    for (size_t i = 0; i < queue->count; i++) {
+        seat *taken = find_seat(routes, queue->items[i]);
+        if (!is_held(taken) || ((thorough || !kept) && place(routes, taken)))
+            continue;
+        if (thorough && (is_hopeless || now >= taken->held_until))
+            fail_held(routes, taken);
+        else
+            queue->items[kept++] = queue->items[i];
+    }
+    queue->count = kept;
+    return kept ? find_seat(routes, queue->items[0])->run : NULL;
+}
+
+static void settle(void *context) {
     router *routes = context;
-    fail_running(routes, lost);
+    routes->last_max_context = router_max_context(routes);
+    bool thorough = clock_seconds() >= routes->next_expiry;
+    if (thorough)
+        routes->next_expiry = clock_seconds() + WIRE_HEARTBEAT_SECONDS;
+    choice_set_aside(routes->all, place_all(routes, &routes->suspects, thorough));
+    place_all(routes, &routes->held, thorough);
+    announce_news(routes);
+}
+
+static int compare_ids(const void *a, const void *b) {
+    uint64_t first = *(const uint64_t *)a, second = *(const uint64_t *)b;
+    return (first > second) - (first < second);
+}
+
+static void move_on(router *routes, seat *taken, bool died) {
+    taken->lone_deaths += died && taken->owner->holds_trial;
+    taken->deaths += died;
+    taken->tokens_at_death = taken->run->ids.count;
+    leave_team(taken);
+    if (taken->lone_deaths < LONE_DEATHS_TO_FAIL) {
+        routes->totals.moves++;
+        hold(routes, taken);
+        return;
+    }
+    status_set_message("the request was tried alone, and twice took a group down; %s",
+                       routes->last_loss);
+    log_warning("request %" PRIu64 " failed: %s", taken->run->request_id >> SEAT_BITS,
+                status_message());
+    // Not a status that clients try again.
+    fail(routes, taken, SHOAL_FAILED_PRECONDITION);
+}
+
+static void on_team_lost(void *context, team *lost, bool died) {
+    router *routes = context;
+    snprintf(routes->last_loss, sizeof routes->last_loss, "%s", status_message());
     profiles_lose_team(&routes->profile, lost);
+    if (lost->open_requests)
+        log_info("moving %zu open requests", lost->open_requests);
+    for (size_t i = 0; i < routes->seats.count; i++)
+        if (routes->seats.items[i].owner == lost)
+            move_on(routes, &routes->seats.items[i], died);
+    if (routes->held.count)
+        qsort(routes->held.items, routes->held.count, sizeof(uint64_t), compare_ids);
 }
 
 static void on_profile(void *context, team *from, const Worker__ProfileReport *report) {
@@ -129,6 +257,7 @@ static void on_profile(void *context, team *from, const Worker__ProfileReport *r
 static void on_whole_group(void *context) {
     router *routes = context;
     routes->was_ready = true;
+    routes->last_max_context = router_max_context(routes);
     routes->on_group_ready.call(routes->on_group_ready.context);
 }
 
@@ -136,10 +265,11 @@ router *router_new(struct event_base *loop, void *socket, const served_model *mo
                    const settings *options, router_callback on_group_ready) {
     router *routes = NEW(router, 1);
     routes->most_open = (size_t)MIN(options->max_open_requests, 1 << SEAT_BITS);
+    routes->hold_seconds = options->hold_timeout;
     routes->on_group_ready = on_group_ready;
-    teams_listener listener = {on_outputs,     on_profile,    on_team_lost,
-                               on_whole_group, announce_news, routes};
-    routes->all = teams_new(loop, socket, model, options->team_timeout, listener);
+    teams_listener listener = {on_outputs,     on_profile, on_team_lost,
+                               on_whole_group, settle,     routes};
+    routes->all = teams_new(loop, socket, model, options, listener);
     return routes;
 }
 
@@ -148,73 +278,22 @@ void router_free(router *routes) {
     free(routes->seats.items);
     free(routes->vacant.items);
     free(routes->news.items);
+    free(routes->held.items);
+    free(routes->suspects.items);
     free(routes->blocks.items);
     free(routes);
 }
 
-static size_t load_of(const team *member) {
-    return member->open_requests * TOKENS_PER_REQUEST + member->unread_prompt_tokens;
-}
-
-// Among the teams with room for the whole completion (or failing that, with the most room): the one
-// with the least to do, counting the part of this prompt that it has not cached. Ties go to the
-// team that has been sent least to cache, so that new conversations spread over all the caches.
-static team *choose_team(const router *routes, const generation *run) {
-    size_t wanted = MIN(run->prompt.count + run->max_tokens, router_max_context(routes));
-    const team_array *list = teams_list(routes->all);
-    team *best = NULL;
-    size_t least = 0;
-    for (size_t i = 0; i < list->count; i++) {
-        team *member = list->items[i];
-        if (!team_takes_requests(member) || member->facts->max_context < wanted)
-            continue;
-        size_t work = load_of(member) + run->prompt.count -
-                      prefix_hints_match(&member->prefixes, &routes->blocks);
-        if (!best || work < least ||
-            (work == least && member->prefixes.stored < best->prefixes.stored)) {
-            best = member;
-            least = work;
-        }
-    }
-    return best;
-}
-
-static void dispatch(router *routes, seat *taken) {
-    generation *run = taken->run;
-    name_blocks(routes, run);
-    team *chosen = choose_team(routes, run);
-    generation_fit_context(run, chosen->facts->max_context);
-    if (generation_is_over(run))
-        return;
-    Worker__Submit submit = generation_submission(run);
-    shoal_status status = teams_submit(routes->all, chosen, &submit);
-    if (status != SHOAL_OK) {
-        generation_fail(run,
-                        FAIL(status, "cannot reach team %u of group %s: %s",
-                             chosen->facts->team_index, chosen->facts->group_id, status_message()));
-        return;
-    }
-    taken->owner = chosen;
-    taken->unread_prompt_tokens =
-        run->prompt.count + run->ids.count - prefix_hints_match(&chosen->prefixes, &routes->blocks);
-    prefix_hints_note(&chosen->prefixes, &routes->blocks);
-    chosen->unread_prompt_tokens += taken->unread_prompt_tokens;
-    chosen->open_requests++;
-    chosen->routed_requests++;
-}
-
 static shoal_status check_admission(const router *routes, generation *const *runs, size_t count) {
-    switch (router_get_state(routes)) {
-    case ROUTER_LOADING:
+    router_state state = router_get_state(routes);
+    bool holds = routes->was_ready && routes->hold_seconds > 0;
+    if (state == ROUTER_DRAINING)
+        return FAIL(SHOAL_UNAVAILABLE, "the cluster is shutting down");
+    if (state == ROUTER_LOADING && !holds)
         return FAIL(SHOAL_UNAVAILABLE, "the model is loading (%.0f%%)",
                     100 * router_progress(routes));
-    case ROUTER_UNAVAILABLE:
+    if (state == ROUTER_UNAVAILABLE && !holds)
         return FAIL(SHOAL_UNAVAILABLE, "no workers are left to serve the model");
-    case ROUTER_DRAINING:
-        return FAIL(SHOAL_UNAVAILABLE, "the cluster is shutting down");
-    case ROUTER_READY:
-        break;
-    }
     uint32_t max_context = router_max_context(routes);
     for (size_t i = 0; i < count; i++)
         TRY(generation_check_context(runs[i], max_context));
@@ -239,7 +318,12 @@ shoal_status router_admit(router *routes, generation *const *runs, size_t count,
         runs[i]->request_id = ++routes->totals.requests << SEAT_BITS | index;
         routes->totals.prompt_tokens += runs[i]->prompt.count;
         routes->seats.items[index] = (seat){.run = runs[i], .on_news = on_news};
-        dispatch(routes, &routes->seats.items[index]);
+        // It may have nothing left to generate, which needs no team.
+        if (runs[i]->prompt.count + runs[i]->ids.count == router_max_context(routes) ||
+            runs[i]->ids.count == runs[i]->max_tokens)
+            generation_fit_context(runs[i], router_max_context(routes));
+        if (!generation_is_over(runs[i]) && !place(routes, &routes->seats.items[index]))
+            hold(routes, &routes->seats.items[index]);
     }
     return SHOAL_OK;
 }
@@ -271,14 +355,20 @@ void router_drain(router *routes) {
 }
 
 void router_abort(router *routes) {
-    fail_running(routes, NULL);
+    for (size_t i = 0; i < routes->seats.count; i++) {
+        seat *taken = &routes->seats.items[i];
+        if (taken->owner)
+            leave_team(taken);
+        if (taken->run && !generation_is_over(taken->run))
+            fail(routes, taken, SHOAL_UNAVAILABLE);
+    }
     announce_news(routes);
 }
 
 router_state router_get_state(const router *routes) {
     if (routes->draining)
         return ROUTER_DRAINING;
-    if (router_max_context(routes))
+    if (choice_max_context(routes->all))
         return ROUTER_READY;
     const team_array *list = teams_list(routes->all);
     for (size_t i = 0; i < list->count; i++)
@@ -307,16 +397,19 @@ double router_progress(const router *routes) {
 }
 
 uint32_t router_max_context(const router *routes) {
-    const team_array *list = teams_list(routes->all);
-    uint32_t longest = 0;
-    for (size_t i = 0; i < list->count; i++)
-        if (team_takes_requests(list->items[i]))
-            longest = MAX(longest, list->items[i]->facts->max_context);
-    return longest;
+    uint32_t longest = choice_max_context(routes->all);
+    return longest ? longest : routes->last_max_context;
 }
 
 size_t router_open_requests(const router *routes) {
     return routes->seats.count - routes->vacant.count;
+}
+
+size_t router_held_requests(const router *routes) {
+    size_t held = 0;
+    for (size_t i = 0; i < routes->seats.count; i++)
+        held += is_held(&routes->seats.items[i]);
+    return held;
 }
 
 router_totals router_get_totals(const router *routes) {

@@ -1,4 +1,5 @@
-// Admits generations, gives each to a team, and brings the team's tokens back to it.
+// Admits generations, gives each to a team, and brings the team's tokens back to it. One whose
+// team is lost goes on in another, or is held until there is one; docs/failover.md has the rules.
 #pragma once
 
 #include "common/settings.h"
@@ -20,7 +21,7 @@ typedef enum router_state {
 } router_state;
 
 typedef struct router_totals {
-    uint64_t requests, prompt_tokens, cached_tokens, generated_tokens;
+    uint64_t requests, prompt_tokens, cached_tokens, generated_tokens, moves;
 } router_totals;
 
 // `socket` is the workers' ROUTER. `on_group_ready` is called whenever a whole group has loaded.
@@ -30,7 +31,7 @@ router *router_new(struct event_base *loop, void *socket, const served_model *mo
 // Tells the teams to shut down. Every generation must have been released.
 void router_free(router *routes);
 
-// Admits all of the generations or none: UNAVAILABLE with no team or while draining,
+// Admits all of the generations or none: UNAVAILABLE at the first load or while draining,
 // RESOURCE_EXHAUSTED when too many are open, OUT_OF_RANGE past the context. One may be over at
 // once. `on_news` is called from the loop, never from inside this function, when one has gained
 // tokens or ended; it may release any of them.
@@ -57,9 +58,10 @@ const char *router_state_name(router_state state);
 // How far the group that is nearest to ready has loaded, from 0 to 1.
 double router_progress(const router *routes);
 
-// The longest context that a ready team takes, or 0.
+// The longest context that a ready team takes; with none, the last such figure, or 0.
 uint32_t router_max_context(const router *routes);
 
 size_t router_open_requests(const router *routes);
+size_t router_held_requests(const router *routes);
 router_totals router_get_totals(const router *routes);
 const teams *router_teams(const router *routes);

@@ -11,11 +11,16 @@
 
 struct teams {
     const served_model *model;
-    double timeout_seconds;
+    const settings *options;
     teams_listener listener;
     mailbox *box;
     struct event *beat;
     team_array list;
+    roll_call roll;
+};
+
+enum {
+    PULSE_EPOCH = 1
 };
 
 static shoal_status send_to(teams *all, const wire_peer *peer, uint64_t epoch,
@@ -28,9 +33,9 @@ static shoal_status send_to(teams *all, const wire_peer *peer, uint64_t epoch,
     return mailbox_send(all->box, peer, &message.base);
 }
 
-static shoal_status send_heartbeat(teams *all, const team *to) {
+static shoal_status send_heartbeat(teams *all, const wire_peer *peer, uint64_t epoch) {
     Worker__CoordinatorHeartbeat beat = WORKER__COORDINATOR_HEARTBEAT__INIT;
-    return send_to(all, &to->peer, to->epoch, WORKER__TO_TEAM__BODY_HEARTBEAT, &beat);
+    return send_to(all, peer, epoch, WORKER__TO_TEAM__BODY_HEARTBEAT, &beat);
 }
 
 static void send_shutdown(teams *all, const wire_peer *peer, uint64_t epoch, shoal_status status) {
@@ -40,6 +45,13 @@ static void send_shutdown(teams *all, const wire_peer *peer, uint64_t epoch, sho
     Worker__Shutdown shutdown = WORKER__SHUTDOWN__INIT;
     shutdown.status = status;
     shutdown.message = cause;
+    send_to(all, peer, epoch, WORKER__TO_TEAM__BODY_SHUTDOWN, &shutdown);
+}
+
+static void send_verdict(teams *all, const wire_peer *peer, uint64_t epoch, const char *cause) {
+    Worker__Shutdown shutdown = WORKER__SHUTDOWN__INIT;
+    shutdown.status = SHOAL_ABORTED;
+    shutdown.message = (char *)cause;
     send_to(all, peer, epoch, WORKER__TO_TEAM__BODY_SHUTDOWN, &shutdown);
 }
 
@@ -64,18 +76,55 @@ static void free_team(team *gone) {
     free(gone);
 }
 
-static void drop(teams *all, team *lost, log_level level, const char *cause) {
-    size_t index = 0;
-    while (all->list.items[index] != lost)
-        index++;
+// The status message says why.
+static void drop(teams *all, size_t index, bool died) {
+    team *lost = all->list.items[index];
     all->list.count--;
     memmove(all->list.items + index, all->list.items + index + 1,
             (all->list.count - index) * sizeof(team *));
-    status_set_message("team %u of group %s on %s is gone: %s", lost->facts->team_index,
-                       lost->facts->group_id, lost->facts->ranks[0]->host, cause);
-    log_write(level, "%s", status_message());
-    all->listener.on_lost(all->listener.context, lost);
+    all->listener.on_lost(all->listener.context, lost, died);
     free_team(lost);
+}
+
+static void dismiss(teams *all, const team *member, log_level level, const char *cause) {
+    size_t index = 0;
+    while (all->list.items[index] != member)
+        index++;
+    status_set_message("team %u of group %s on %s is gone: %s", member->facts->team_index,
+                       member->facts->group_id, member->facts->ranks[0]->host, cause);
+    log_write(level, "%s", status_message());
+    drop(all, index, false);
+}
+
+// Sending is how a closed connection shows.
+static void call_roll(teams *all) {
+    for (size_t i = 0; i < all->roll.ranks.count; i++) {
+        watched_rank *rank = &all->roll.ranks.items[i];
+        rank->closed = send_heartbeat(all, &rank->peer, PULSE_EPOCH) == SHOAL_UNAVAILABLE;
+    }
+}
+
+// Gives up the team's whole group, whose ranks are told to exit. `symptom` is what the team showed;
+// the roll call may know better.
+static void lose_group(teams *all, const team *member, const char *symptom) {
+    char *id = memory_format("%s", member->facts->group_id);
+    call_roll(all);
+    shoal_status blame = roll_call_blame(&all->roll, id);
+    char *cause = blame != SHOAL_OK ? memory_format("%s", status_message())
+                                    : memory_format("team %u on %s: %s", member->facts->team_index,
+                                                    member->facts->ranks[0]->host, symptom);
+    log_warning("group %s is gone: %s", id, cause);
+    for (size_t i = 0; i < all->roll.ranks.count; i++)
+        if (strcmp(all->roll.ranks.items[i].group_id, id) == 0)
+            send_verdict(all, &all->roll.ranks.items[i].peer, PULSE_EPOCH, cause);
+    roll_call_strike(&all->roll, id, cause);
+    for (size_t i = all->list.count; i-- > 0;)
+        if (strcmp(all->list.items[i]->facts->group_id, id) == 0) {
+            status_set_message("group %s is gone: %s", id, cause);
+            drop(all, i, blame != SHOAL_CANCELLED);
+        }
+    free(cause);
+    free(id);
 }
 
 static bool same_group(const Worker__Register *a, const Worker__Register *b) {
@@ -154,7 +203,7 @@ static void enrol(teams *all, team *member, const wire_peer *peer, uint64_t epoc
         log_warning("refused a worker: %s", status_message());
         send_shutdown(all, peer, epoch, status);
         if (member)
-            drop(all, member, LOG_DEBUG, "it was refused");
+            dismiss(all, member, LOG_DEBUG, "it was refused");
         return;
     }
     for (size_t i = all->list.count; i-- > 0;) {
@@ -162,7 +211,7 @@ static void enrol(teams *all, team *member, const wire_peer *peer, uint64_t epoc
         bool same_seat =
             same_group(other->facts, facts) && other->facts->team_index == facts->team_index;
         if (other != member && (same_seat || wire_same_peer(&other->peer, peer)))
-            drop(all, other, LOG_WARNING, "it registered again");
+            dismiss(all, other, LOG_WARNING, "it registered again");
     }
     bool became_ready = facts->ready && !(member && member->facts->ready);
     if (!member) {
@@ -172,7 +221,7 @@ static void enrol(teams *all, team *member, const wire_peer *peer, uint64_t epoc
     }
     keep_facts(member, facts);
     member->silent_beats = 0;
-    send_heartbeat(all, member);
+    send_heartbeat(all, peer, epoch);
     if (!became_ready)
         return;
     member->progress = 1;
@@ -200,14 +249,12 @@ static void mark_leaving(teams *all, const team *member) {
         all->list.items[i]->leaving |= same_group(all->list.items[i]->facts, member->facts);
 }
 
-// A group's teams step together, so none may go while another has a request.
-static bool group_is_done(const teams *all, const team *member) {
-    for (size_t i = 0; i < all->list.count; i++) {
-        const team *other = all->list.items[i];
-        if (other->open_requests && same_group(other->facts, member->facts))
-            return false;
-    }
-    return true;
+size_t teams_group_requests(const teams *all, const team *member) {
+    size_t open = 0;
+    for (size_t i = 0; i < all->list.count; i++)
+        if (team_is_with(all->list.items[i], member))
+            open += all->list.items[i]->open_requests;
+    return open;
 }
 
 // What it points to lies in the mailbox.
@@ -240,12 +287,22 @@ static void take_report(teams *all, team *member, const Worker__FromTeam *messag
                 MIN(1, (double)message->progress->done / (double)message->progress->total);
         break;
     case WORKER__FROM_TEAM__BODY_LEAVE:
-        drop(all, member, message->leave->status ? LOG_WARNING : LOG_INFO,
-             *message->leave->message ? message->leave->message : "it left");
+        if (message->leave->status)
+            lose_group(all, member, message->leave->message);
+        else
+            dismiss(all, member, LOG_INFO, "it left");
         break;
     default:
         break;
     }
+}
+
+static void take_pulse(teams *all, const wire_peer *peer, const Worker__Pulse *pulse) {
+    const char *cause = roll_call_verdict(&all->roll, pulse->group_id);
+    if (cause)
+        send_verdict(all, peer, PULSE_EPOCH, cause);
+    else if (roll_call_note(&all->roll, peer, pulse))
+        send_heartbeat(all, peer, PULSE_EPOCH);
 }
 
 static void on_message(void *context, const wire_peer *peer, void *received) {
@@ -263,8 +320,14 @@ static void on_message(void *context, const wire_peer *peer, void *received) {
         return;
     }
     team *member = find(all, peer, message->epoch);
-    if (message->body_case == WORKER__FROM_TEAM__BODY_REGISTRATION) {
-        enrol(all, member, peer, message->epoch, message->registration);
+    if (message->body_case == WORKER__FROM_TEAM__BODY_PULSE) {
+        take_pulse(all, peer, message->pulse);
+    } else if (message->body_case == WORKER__FROM_TEAM__BODY_REGISTRATION) {
+        const char *cause = roll_call_verdict(&all->roll, message->registration->group_id);
+        if (cause)
+            send_verdict(all, peer, message->epoch, cause);
+        else
+            enrol(all, member, peer, message->epoch, message->registration);
     } else if (member) {
         take_report(all, member, message);
     } else {
@@ -278,31 +341,86 @@ static void on_batch_end(void *context) {
     all->listener.on_settled(all->listener.context);
 }
 
+static const team *a_team_of(const teams *all, const char *group_id) {
+    for (size_t i = 0; i < all->list.count; i++)
+        if (strcmp(all->list.items[i]->facts->group_id, group_id) == 0)
+            return all->list.items[i];
+    return NULL;
+}
+
+// Each of these three deals with one group at the most, and returns whether it did.
+
+static bool miss_a_rank(teams *all) {
+    for (size_t i = 0; i < all->roll.ranks.count; i++) {
+        const watched_rank *rank = &all->roll.ranks.items[i];
+        if (!roll_call_misses(rank, all->options->team_timeout))
+            continue;
+        const team *member = a_team_of(all, rank->group_id);
+        if (member)
+            lose_group(all, member, "a rank has fallen silent");
+        else // it has left, or never registered
+            roll_call_strike(&all->roll, rank->group_id, NULL);
+        return true;
+    }
+    return false;
+}
+
+static bool miss_a_team(teams *all) {
+    for (size_t i = 0; i < all->list.count; i++) {
+        const team *member = all->list.items[i];
+        char symptom[64] = "its connection closed";
+        if (member->silent_beats * WIRE_HEARTBEAT_SECONDS > all->options->team_timeout)
+            snprintf(symptom, sizeof symptom, "it has been silent for %g s",
+                     all->options->team_timeout);
+        else if (!member->closed)
+            continue;
+        lose_group(all, member, symptom);
+        return true;
+    }
+    return false;
+}
+
+// A group's teams step together, so none may go while another has a request.
+static bool let_a_group_go(teams *all) {
+    for (size_t i = 0; i < all->list.count; i++) {
+        const team *member = all->list.items[i];
+        bool is_late = member->leaving_beats * WIRE_HEARTBEAT_SECONDS > all->options->leave_timeout;
+        if (!member->leaving || (teams_group_requests(all, member) && !is_late))
+            continue;
+        char *id = memory_format("%s", member->facts->group_id);
+        while ((member = a_team_of(all, id))) {
+            send_shutdown(all, &member->peer, member->epoch, SHOAL_OK);
+            dismiss(all, member, LOG_INFO, "it has left");
+        }
+        free(id);
+        return true;
+    }
+    return false;
+}
+
 static void on_beat(evutil_socket_t descriptor, short what, void *context) {
     (void)descriptor;
     (void)what;
     teams *all = context;
-    for (size_t i = all->list.count; i-- > 0;) {
+    call_roll(all);
+    for (size_t i = 0; i < all->roll.ranks.count; i++)
+        all->roll.ranks.items[i].silent_beats++;
+    for (size_t i = 0; i < all->list.count; i++) {
         team *member = all->list.items[i];
-        char cause[64];
-        if (member->leaving && group_is_done(all, member)) {
-            send_shutdown(all, &member->peer, member->epoch, SHOAL_OK);
-            drop(all, member, LOG_INFO, "it has left");
-        } else if (send_heartbeat(all, member) == SHOAL_UNAVAILABLE) {
-            drop(all, member, LOG_WARNING, "its connection closed");
-        } else if (++member->silent_beats * WIRE_HEARTBEAT_SECONDS > all->timeout_seconds) {
-            snprintf(cause, sizeof cause, "it has been silent for %g s", all->timeout_seconds);
-            drop(all, member, LOG_WARNING, cause);
-        }
+        member->closed = send_heartbeat(all, &member->peer, member->epoch) == SHOAL_UNAVAILABLE;
+        member->silent_beats++;
+        member->leaving_beats += member->leaving;
+    }
+    while (miss_a_rank(all) || miss_a_team(all) || let_a_group_go(all)) {
     }
     on_batch_end(all);
 }
 
 teams *teams_new(struct event_base *loop, void *socket, const served_model *model,
-                 double timeout_seconds, teams_listener listener) {
+                 const settings *options, teams_listener listener) {
     teams *all = NEW(teams, 1);
     all->model = model;
-    all->timeout_seconds = timeout_seconds;
+    all->options = options;
     all->listener = listener;
     all->box = mailbox_new(
         loop, socket,
@@ -317,6 +435,7 @@ void teams_free(teams *all) {
         send_shutdown(all, &member->peer, member->epoch, SHOAL_OK);
         free_team(member);
     }
+    roll_call_free(&all->roll);
     event_free(all->beat);
     mailbox_free(all->box);
     free(all->list.items);
@@ -325,4 +444,8 @@ void teams_free(teams *all) {
 
 const team_array *teams_list(const teams *all) {
     return &all->list;
+}
+
+const roll_call *teams_roll_call(const teams *all) {
+    return &all->roll;
 }

@@ -1,12 +1,15 @@
 // The teams that have registered: who they are, whether they live, and the link to each.
 #pragma once
 
+#include "common/settings.h"
 #include "coordinator/request/generation.h"
 #include "coordinator/routing/prefix_hints.h"
+#include "coordinator/routing/roll_call.h"
 #include "proto/wire.h"
 #include "proto/worker.pb-c.h"
 
 #include <event2/event.h>
+#include <string.h>
 
 typedef struct team {
     wire_peer peer;
@@ -18,6 +21,8 @@ typedef struct team {
     float_array own_seconds; // the heartbeat's
     // Counted in the coordinator's own beats, so that its own pause is not blamed on a team.
     int silent_beats;
+    int leaving_beats;
+    bool closed;  // its connection
     bool leaving; // as is all of its group
 
     // The router's.
@@ -25,10 +30,16 @@ typedef struct team {
     size_t open_requests;
     size_t unread_prompt_tokens; // uncached, of the open requests that have no token yet
     prefix_hints prefixes;
+    bool holds_trial; // of a suspect request, which is alone in the group
+    bool set_aside;   // its group is kept for such trials
 } team;
 
 static inline bool team_takes_requests(const team *member) {
     return member->facts->ready && !member->leaving;
+}
+
+static inline bool team_is_with(const team *one, const team *other) {
+    return strcmp(one->facts->group_id, other->facts->group_id) == 0;
 }
 
 typedef ARRAY(team *) team_array;
@@ -36,11 +47,12 @@ typedef ARRAY(team *) team_array;
 typedef struct teams_listener {
     void (*on_outputs)(void *context, team *from, const Worker__Outputs *outputs);
     void (*on_profile)(void *context, team *from, const Worker__ProfileReport *report);
-    // The status message says why. The team is freed afterwards.
-    void (*on_lost)(void *context, team *lost);
+    // The status message says why; `died` is false if it left, or was told to. The team is freed
+    // afterwards.
+    void (*on_lost)(void *context, team *lost, bool died);
     // Every team of some group takes requests.
     void (*on_group_ready)(void *context);
-    // After a run of the calls above.
+    // After a run of the calls above, and at every heartbeat.
     void (*on_settled)(void *context);
     void *context;
 } teams_listener;
@@ -49,7 +61,7 @@ typedef struct teams teams;
 
 // `socket` is the workers' ROUTER.
 teams *teams_new(struct event_base *loop, void *socket, const served_model *model,
-                 double timeout_seconds, teams_listener listener);
+                 const settings *options, teams_listener listener);
 
 // Tells every team to shut down. The listener is not called.
 void teams_free(teams *all);
@@ -59,6 +71,11 @@ const team_array *teams_list(const teams *all);
 
 // Whether every team of this one's group has registered as ready.
 bool teams_group_is_ready(const teams *all, const team *member);
+
+// How many requests the teams of this one's group have open.
+size_t teams_group_requests(const teams *all, const team *member);
+
+const roll_call *teams_roll_call(const teams *all);
 
 shoal_status teams_submit(teams *all, const team *to, Worker__Submit *submit);
 shoal_status teams_order_profile(teams *all, const team *to, Worker__ProfileOrder *order);

@@ -99,10 +99,23 @@ static Shoal__GroupStatus *describe_group(const teams *all, team *const *members
     return group;
 }
 
+static void describe_losses(const roll_call *roll, Shoal__StatusReply *reply, wire_arena *arena) {
+    reply->lost_groups = wire_arena_take(arena, roll->verdicts.count, sizeof *reply->lost_groups);
+    for (size_t i = 0; i < roll->verdicts.count; i++) {
+        Shoal__LostGroup *lost = new_message(arena, &shoal__lost_group__descriptor);
+        lost->id = roll->verdicts.items[i].group_id;
+        lost->cause = roll->verdicts.items[i].cause;
+        reply->lost_groups[reply->n_lost_groups++] = lost;
+    }
+}
+
 Shoal__StatusReply *describe_cluster(const service *shared, wire_arena *arena) {
     Shoal__StatusReply *reply = new_message(arena, &shoal__status_reply__descriptor);
     router_totals totals = router_get_totals(shared->routes);
     reply->version = SHOAL_VERSION;
+    reply->held_requests = (uint32_t)router_held_requests(shared->routes);
+    reply->moved_requests = totals.moves;
+    describe_losses(teams_roll_call(router_teams(shared->routes)), reply, arena);
     reply->state = (char *)router_state_name(router_get_state(shared->routes));
     reply->uptime_seconds = difftime(time(NULL), shared->started);
     reply->model = describe_model(shared, arena);

@@ -172,24 +172,21 @@ def restart(team):
         (restart, "registered again"),
     ],
 )
-def test_a_lost_team_fails_its_own_requests(tmp_path, model, fault, cause):
-    with coordinator(tmp_path, model, "--team-timeout", 3) as server:
+def test_a_lost_teams_requests_fail_if_they_may_not_wait(tmp_path, model, fault, cause):
+    with coordinator(tmp_path, model, "--team-timeout", 3, "--hold-timeout", 0) as server:
         lost = server.team(group_id="lost")
         streamed = server.post(TEXT, prompt="a", stream=True)
         lost.emit(lost.take(), "so far")
         queued = server.post(TEXT, prompt="b", stream=True)
         lost.take()
-        other = server.team(group_id="other")
-        spared = server.post(TEXT, prompt="c")
-        submit = other.take()
 
         fault(lost)
         assert cause in error_of(queued, 503)
         tokens, failure = events_of(streamed.result())
         assert tokens["choices"][0]["text"] == "so far"
-        assert "group lost on node7" in failure["error"]["message"]
-        other.finish(submit, "fine")
-        assert spared.result().json()["choices"][0]["text"] == "fine"
+        assert "group lost " in failure["error"]["message"]
+        assert "on node7" in failure["error"]["message"]
+        assert server.post(TEXT, prompt="a").result().status_code == 503
 
 
 def test_a_team_that_was_given_up_registers_again(server):
@@ -197,12 +194,104 @@ def test_a_team_that_was_given_up_registers_again(server):
     team.silent = True
     team.report(leave={})
     wait_until(lambda: health(server) == {"status": "unavailable"}, "the loss")
-    assert "no workers" in error_of(server.post(TEXT, prompt="a"), 503)
+    held = server.post(TEXT, prompt="a")
     team.report(heartbeat={})
     team.expect("register_again")
     team.epoch, team.silent = 2, False
     team.register()
     wait_until(lambda: health(server) == {"status": "ready"}, "the return")
+    team.finish(team.take())
+    assert held.result().status_code == 200
+
+
+def die(team):
+    team.report(leave={"status": 13, "message": "it crashed"})
+
+
+def test_a_stream_goes_on_in_another_group_from_the_middle_of_a_character(server):
+    first = server.team(group_id="a")
+    answer = server.post(TEXT, prompt="p", stream=True)
+    submit = first.take()
+    first.emit(submit, list("so é".encode()[:-1]))
+    second = server.team(group_id="b")
+    die(first)
+    moved = second.take()
+    assert moved == submit | {"generated_ids": list("so é".encode()[:-1])}
+    second.emit(moved, list("é".encode()[1:]))
+    second.finish(moved, " on")
+    assert "".join(event["choices"][0]["text"] for event in events_of(answer.result())) == "so é on"
+
+
+def test_a_request_is_failed_only_when_it_has_twice_killed_a_group_alone(server):
+    groups = (server.team(group_id=f"g{number}") for number in range(9))
+    team = next(groups)
+    poison = server.post(TEXT, prompt="p")
+    team.take()
+    bystander = server.post(TEXT, prompt="b")
+    team.take()
+    die(team)
+    team = next(groups)
+    assert [team.take()["prompt_ids"] for _ in range(2)] == [[ord("p")], [ord("b")]]
+    die(team)
+
+    team = next(groups)
+    assert team.take()["prompt_ids"] == [ord("p")]
+    newcomer = server.post(TEXT, prompt="n")
+    client = server.client()
+    wait_until(lambda: client.call("Status")["held_requests"] == 2, "the others to wait")
+    assert team.inbox.empty()
+    die(team)
+
+    team = next(groups)
+    submit = team.take()
+    assert submit["prompt_ids"] == [ord("b")]
+    team.finish(submit, "fine")
+    assert bystander.result().json()["choices"][0]["text"] == "fine"
+    assert team.take()["prompt_ids"] == [ord("p")]
+    die(team)
+    assert "twice took a group down" in error_of(poison, 400)
+    team = next(groups)
+    team.finish(team.take())
+    assert newcomer.result().status_code == 200
+
+
+def test_a_request_that_gets_on_outlives_any_number_of_deaths(server):
+    team = server.team()
+    answer = server.post(TEXT, prompt="a", max_tokens=200)
+    for number in range(6):
+        team.emit(team.take(), "x" * 16)
+        die(team)
+        team = server.team(group_id=f"g{number}")
+    team.finish(team.take())
+    assert answer.result().json()["choices"][0]["text"] == "x" * 96
+
+
+def test_a_leaving_group_hands_back_what_it_cannot_finish(tmp_path, model):
+    with coordinator(tmp_path, model, "--leave-timeout", 0) as server:
+        going = server.team(group_id="going")
+        answer = server.post(TEXT, prompt="a")
+        going.emit(going.take(), "so far")
+        going.heartbeat = {"leaving": True}
+        assert going.expect("shutdown")["status"] == 0
+        successor = server.team(group_id="successor")
+        successor.finish(successor.take(), ", so good")
+        assert answer.result().json()["choices"][0]["text"] == "so far, so good"
+
+
+def test_the_rank_that_is_late_is_named_and_not_those_that_wait(server):
+    team = server.team()
+    for rank, operation in enumerate(["an all-reduce", "", "an all-reduce"]):
+        pulse = {
+            "group_id": "g",
+            "rank": rank,
+            "host": f"h{rank}",
+            "operation": operation,
+            "step": 7,
+        }
+        team.report(pulse=pulse | ({"status": 4, "message": "waited"} if rank == 2 else {}))
+    verdict = "rank 1 on h1, last at step 7 in its own work, is late; rank 2 waited"
+    assert team.expect("shutdown") == {"status": 10, "message": verdict}
+    assert server.client().call("Status")["lost_groups"] == [{"id": "g", "cause": verdict}]
 
 
 @pytest.mark.parametrize(
@@ -276,7 +365,7 @@ def test_draining(tmp_path, model, timeout, ending):
         assert team.expect("shutdown") == {"status": 0, "message": ""}
         assert server.process.wait(60) == 0
         left = sorted(path.name for path in server.run_dir.iterdir())
-        assert left == ["keys.json", "lock", "usage.json"]
+        assert left == ["keys.json", "lock", "ports.json", "usage.json"]
 
 
 def refusal(tmp_path, model, *flags):

@@ -1,6 +1,7 @@
 """The life of `shoal serve`. The harness checks after each test that no process is left."""
 
 import os
+import re
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -92,17 +93,17 @@ def test_killing_serve_ends_the_cluster(tiny_llama):
 
 
 @pytest.mark.parametrize("victim", ["shoal-worker", "shoal-coordinator", "launcher"])
-def test_a_dead_process_ends_the_cluster(tiny_llama, victim):
-    with serve(tiny_llama, "--ranks", 2) as cluster:
+def test_without_restarts_a_dead_process_ends_the_cluster(tiny_llama, victim):
+    with serve(tiny_llama, "--ranks", 2, "--max-restarts", 0) as cluster:
         # mpirun is a link to a program whose name depends on the version.
         (launcher,) = [name for name in cluster.processes().values() if "shoal" not in name]
         os.kill(pids_of(cluster, launcher if victim == "launcher" else victim)[-1], signal.SIGKILL)
         assert cluster.process.wait(60) == 1
-        assert "signal 9" in cluster.log().splitlines()[-1]
+        assert re.search("signal 9|rank . on .* has died", cluster.log().splitlines()[-1])
 
 
 def test_other_groups_outlive_a_dead_one(tiny_llama):
-    with serve(tiny_llama, "--groups", 2) as cluster:
+    with serve(tiny_llama, "--groups", 2, "--max-restarts", 0) as cluster:
         os.kill(pids_of(cluster, "shoal-worker")[0], signal.SIGKILL)
         wait_until(lambda: "the others go on" in cluster.log(), "the warning")
         wait_until(lambda: len(cluster.status()["groups"]) == 1, "the coordinator to notice")

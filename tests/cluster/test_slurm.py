@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import signal
 
 import httpx
 import pytest
 
-from harness import ROOT, failed_start, launch, program, serve, wait_until
+from harness import LONG, ROOT, failed_start, launch, program, serve, wait_until
+from harness.scripted import byte_tokenizer
 from harness.slurm import make_slurm
+from harness.streams import Load
 from harness.tiny import tokens_of
 
 BOTH_NODES = ["--nodes", 2, "--ntasks-per-node", 1]
@@ -74,7 +77,7 @@ def test_a_job_answers_and_scancel_leaves_nothing(slurm, smollm2, tmp_path, laun
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])
 def test_groups_get_a_node_each_and_fail_apart(slurm, tiny_llama, tmp_path, launcher):
     allocation = ["--nodes", 2, "--ntasks-per-node", 2]
-    words = [tiny_llama, "--groups", 2, "--run-dir", tmp_path, *EXACT]
+    words = [tiny_llama, "--groups", 2, "--max-restarts", 0, "--run-dir", tmp_path, *EXACT]
     job = start_job(slurm, launcher, allocation, *words)
     assert hosts_by_group(slurm, tmp_path) == [["node1"] * 2, ["node2"] * 2]
 
@@ -101,6 +104,38 @@ def test_serve_submits_and_follows_a_job(slurm, tiny_llama):
         assert cluster.status()["model"]["name"] == "a b"
         assert hosts_by_group(slurm, cluster.run_dir) == [["node1", "node2"]]
         assert tokens_of(cluster) == expected
+
+
+@pytest.mark.parametrize(
+    ("launcher", "nodes", "limit"),
+    [("srun", 2, None), pytest.param("mpirun", 1, "1", marks=LONG)],
+    ids=["warned, with no spare node", "time limit"],
+)
+def test_a_successor_takes_over_under_load(slurm, tiny_llama, launcher, nodes, limit):
+    byte_tokenizer().save(str(tiny_llama / "tokenizer.json"))
+    flags = ["--slurm", "--renew", "--launcher", launcher, "--ranks", 2, "--threads", 1, *EXACT]
+    flags += ["--leave-timeout", 0, "--", "--nodes", nodes]
+    flags += ["--time", limit, "--signal=B:USR1@20"] if limit else []
+    with serve(tiny_llama, *flags, env=slurm.env, hosts=slurm.hosts) as cluster:
+
+        def jobs():
+            return re.findall(r"submitted job (\d+)", cluster.log())
+
+        def successor_works():
+            mark = f"job{jobs()[-1]}."
+            groups = [group for group in cluster.status()["groups"] if mark in group["id"]]
+            return len(jobs()) > 1 and groups and groups[0]["teams"][0]["requests"]
+
+        wait_until(lambda: "in the cluster of" in cluster.log(), "the job to serve")
+        assert "shoal-coordinator" not in slurm.hosts.processes()
+        with Load(cluster, 16).running():
+            if not limit:
+                slurm.run("scancel", "--batch", "--signal=USR1", jobs()[0])
+            wait_until(successor_works, "the successor", 180, pause=0.2)
+        wait_for_end(slurm, jobs()[0], "COMPLETED")
+        assert cluster.stop() == 0
+        assert len(jobs()) == 2
+    slurm.wait_idle()
 
 
 @pytest.mark.parametrize(("gpus", "ranks"), [("", 1), ("2", 2)])

@@ -2,10 +2,11 @@
 
 from harness.cluster import Cluster, failed_start, launch, serve
 from harness.data import SMOLLM2, hub_model, shared_data
-from harness.programs import BUILD_DIR, ROOT, program, run, shoal, wait_until
+from harness.programs import BUILD_DIR, LONG, ROOT, program, run, shoal, wait_until
 
 __all__ = [
     "BUILD_DIR",
+    "LONG",
     "ROOT",
     "SMOLLM2",
     "Cluster",

@@ -36,13 +36,13 @@ class Cluster:
         self._tag = f"{TAG_VARIABLE}={folder}".encode()
         # Later flags win, so a test can overrule these.
         defaults = ["--run-dir", str(self.run_dir), "--http", "127.0.0.1:0", "--device", "cpu"]
-        self._enter = hosts.front.enter if hosts else []
+        self.enter = hosts.front.enter if hosts else []
         if hosts:
             env = {**hosts.env, **(env or {})}
         self._transport = hosts.front.http_transport() if hosts else None
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*self._enter, program("shoal"), "serve", *defaults, *arguments],
+                [*self.enter, program("shoal"), "serve", *defaults, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -89,7 +89,7 @@ class Cluster:
     def shoal(self, command: str, *words: object, **options: Any) -> subprocess.CompletedProcess:
         """Runs a client subcommand against this cluster."""
         words = (command, "--run-dir", self.run_dir, *words)
-        return run(*self._enter, program("shoal"), *words, **options)
+        return run(*self.enter, program("shoal"), *words, **options)
 
     def status(self) -> Any:
         return json.loads(self.shoal("status", "--json").stdout)

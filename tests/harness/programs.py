@@ -7,8 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILD_DIR = Path(os.environ.get("SHOAL_BUILD_DIR", ROOT / "build")).resolve()
+LONG = pytest.mark.skipif(not os.environ.get("SHOAL_TEST_LONG"), reason="needs SHOAL_TEST_LONG=1")
 
 
 def program(name: str) -> Path:

@@ -28,6 +28,16 @@ def ids_of(text: str) -> list[int]:
     return list(text.encode())
 
 
+def byte_tokenizer() -> Tokenizer:
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+    vocab = {chr(n) if chr(n) in alphabet else next(stand_ins): n for n in range(256)}
+    made = Tokenizer(models.BPE(vocab, []))
+    made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    made.decoder = decoders.ByteLevel()
+    return made
+
+
 def write_model(folder: Path, tokenizer: bool = True, **generation_config: Any) -> Path:
     """All that a coordinator reads of a checkpoint. Token n is byte n; the chat is DeepSeek's."""
     folder.mkdir(parents=True)
@@ -36,12 +46,7 @@ def write_model(folder: Path, tokenizer: bool = True, **generation_config: Any) 
     if generation_config:
         (folder / "generation_config.json").write_text(json.dumps(generation_config))
     if tokenizer:
-        alphabet = set(pre_tokenizers.ByteLevel.alphabet())
-        stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
-        vocab = {chr(n) if chr(n) in alphabet else next(stand_ins): n for n in range(256)}
-        made = Tokenizer(models.BPE(vocab, []))
-        made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        made.decoder = decoders.ByteLevel()
+        made = byte_tokenizer()
         made.add_tokens([AddedToken(text, special="sentence" in text) for text in ADDED])
         made.save(str(folder / "tokenizer.json"))
     return folder

@@ -132,7 +132,8 @@ def test_an_idle_group_sleeps_until_there_is_work(subjects):
 
 @pytest.mark.parametrize(("late", "message"), [(2, "2 in the teams' choice"), (3, "")])
 def test_a_rank_that_hangs_ends_the_group(subjects, late, message):
-    with subjects.cluster("qwen", "--dp", 2, "--tp", 2, "--step-timeout", 3) as recorder:
+    flags = ["--dp", 2, "--tp", 2, "--step-timeout", 3, "--max-restarts", 0]
+    with subjects.cluster("qwen", *flags) as recorder:
         cluster = recorder.cluster
         os.kill(ranks_of(cluster)[late], signal.SIGSTOP)
         reply = cluster.http.post("/v1/completions", json={"prompt": [1, 2], "max_tokens": 2})
@@ -140,6 +141,7 @@ def test_a_rank_that_hangs_ends_the_group(subjects, late, message):
         assert cluster.process.wait(60) > 0
         # Within a step, a rank may be waiting for one that is waiting too.
         assert f"waited 3 s for rank {message}" in cluster.log()
+        assert f"is gone: rank {late} on " in cluster.log()
 
 
 def test_transports_that_cannot_work_are_refused(tmp_path):

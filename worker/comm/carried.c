@@ -186,7 +186,7 @@ shoal_status carried_transport_open(carrier_opener *open_carrier, peers *members
     parcel *parcels = NEW(parcel, 4 * ranks);
     *self = (carried_transport){
         .base = {all_reduce, all_gather, begin_exchange, finish_exchange, expect, NULL,
-                 close_transport},
+                 close_transport, NULL},
         .members = members,
         .dev = dev,
         .staging_wanted = 2 * term_bytes,

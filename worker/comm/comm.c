@@ -78,6 +78,11 @@ void comm_close(comm *self) {
     free(self);
 }
 
+void comm_abort(comm *self) {
+    if (self && self->tensors && self->tensors->abort)
+        self->tensors->abort(self->tensors);
+}
+
 static bool is_working(const comm *self) {
     return self && self->tensors && !self->dev->measuring && self->failure == SHOAL_OK;
 }

@@ -57,6 +57,9 @@ shoal_status comm_open(const world *job, rank_set members, transport_kind kind, 
 // After the device has finished, and its graphs have been released. Takes NULL.
 void comm_close(comm *self);
 
+// Releases a device that waits for a dead rank. Only comm_close may follow. Takes NULL.
+void comm_abort(comm *self);
+
 // The first failure of a collective, NCCL's late ones included.
 shoal_status comm_check(comm *self);
 

@@ -117,10 +117,16 @@ static shoal_status check(transport *base) {
 }
 
 // Aborting needs no peer, and loses nothing once the device has finished.
-static void close_transport(transport *base) {
+static void abort_transport(transport *base) {
     nccl_transport *self = (nccl_transport *)base;
     if (self->nccl)
         ncclCommAbort(self->nccl);
+    self->nccl = NULL;
+}
+
+static void close_transport(transport *base) {
+    nccl_transport *self = (nccl_transport *)base;
+    abort_transport(base);
     if (self->begun)
         cudaEventDestroy(self->begun);
     if (self->exchanged)
@@ -175,7 +181,7 @@ shoal_status nccl_transport_open(peers *members, device *dev, transport **opened
     nccl_transport *self = NEW(nccl_transport, 1);
     *self = (nccl_transport){
         .base = {all_reduce, all_gather, begin_exchange, finish_exchange, NULL, check,
-                 close_transport},
+                 close_transport, abort_transport},
         .members = members,
         .dev = dev,
         .sizes = NEW(size_t, 2 * (size_t)members->count),

@@ -2,6 +2,7 @@
 
 #include "common/clock.h"
 #include "common/numbers.h"
+#include "worker/comm/activity.h"
 
 #include <sched.h>
 
@@ -13,7 +14,7 @@ patience patience_for(double seconds, double spin_seconds) {
 
 bool patience_pause(const patience *wait) {
     double waited = clock_seconds() - wait->start;
-    if (waited > wait->limit)
+    if (waited > wait->limit || activity.abandoned)
         return false;
     if (waited > wait->spin)
         clock_sleep(MIN(waited / 16, LONGEST_SLEEP));

@@ -17,5 +17,5 @@ typedef struct patience {
 
 patience patience_for(double seconds, double spin_seconds);
 
-// False once the time is up.
+// False once the time is up, or the group has been abandoned.
 bool patience_pause(const patience *wait);

@@ -2,6 +2,7 @@
 #include "worker/comm/peers.h"
 
 #include "common/memory.h"
+#include "worker/comm/activity.h"
 #include "worker/comm/carrier.h"
 #include "worker/comm/patience.h"
 
@@ -66,6 +67,7 @@ shoal_status peers_wait(peers *members, double spin_seconds, const char *what) {
     posted_message *messages = members->posted->messages;
     int count = members->posted->count;
     members->posted->count = 0;
+    activity_await(what);
     patience wait = patience_for(members->timeout, spin_seconds);
     for (int i = 0; i < count; i++)
         while (!is_done(members, &messages[i])) {
@@ -74,6 +76,7 @@ shoal_status peers_wait(peers *members, double spin_seconds, const char *what) {
                 return FAIL(SHOAL_DEADLINE_EXCEEDED, "waited %g s for rank %d in %s",
                             members->timeout, peers_job_rank(members, messages[i].peer), what);
         }
+    activity_await(NULL);
     return SHOAL_OK;
 }
 

@@ -16,6 +16,8 @@ struct transport {
     // Failures that come after a call has returned. NULL if there are none.
     shoal_status (*check)(transport *self);
     void (*close)(transport *self);
+    // Ends what is under way on the device; only `close` may follow. NULL if nothing ever is.
+    void (*abort)(transport *self);
 };
 
 // *opened is set, and is to be closed, even on failure.

@@ -2,6 +2,7 @@
 //
 // Endpoints have no error handling, which would rule out shared memory. A rank that dies ends the
 // job, and one that is silent runs into a deadline.
+#include "worker/comm/activity.h"
 #include "worker/comm/carrier.h"
 #include "worker/comm/patience.h"
 
@@ -93,6 +94,7 @@ static void receive_message(carrier *base, int from, parcel room) {
 static shoal_status wait_for_messages(carrier *base, double spin_seconds, const char *what) {
     ucx_carrier *self = (ucx_carrier *)base;
     const peers *members = self->members;
+    activity_await(what);
     patience wait = patience_for(members->timeout, spin_seconds);
     for (int peer = 0; peer < members->count;) {
         const ucx_link *link = &self->links[peer];
@@ -106,6 +108,7 @@ static shoal_status wait_for_messages(carrier *base, double spin_seconds, const 
             return FAIL(SHOAL_DEADLINE_EXCEEDED, "waited %g s for rank %d in %s over UCX",
                         members->timeout, peers_job_rank(members, peer), what);
     }
+    activity_await(NULL);
     return SHOAL_OK;
 }
 

@@ -3,6 +3,7 @@
 #include "common/log.h"
 #include "common/memory.h"
 #include "common/numbers.h"
+#include "worker/comm/activity.h"
 #include "worker/comm/patience.h"
 
 #include <mpi.h>
@@ -18,6 +19,9 @@ enum {
     ALL_GREETINGS = 32 << 20, // in a large job they are shorter
     GREETING_TAG = 0,
     MOST_NAMED = 8,
+    // Over a cut link, MPI waits for ever for the launcher. SIGALRM then ends the process.
+    ABORT_SECONDS = 5,
+    FINALIZE_SECONDS = 120,
 };
 
 // MPI's own errors end the job: that is its default, and nothing here could go on after one.
@@ -82,11 +86,14 @@ shoal_status world_meet(world *job, double seconds) {
 
 void world_leave(world *job) {
     free(job->hosts);
+    alarm(FINALIZE_SECONDS);
     MPI_Finalize();
 }
 
 void world_abort(void) {
-    log_error("%s", status_message());
+    if (!activity.abandoned)
+        log_error("%s", status_message());
+    alarm(ABORT_SECONDS);
     MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
     _Exit(EXIT_FAILURE);
 }

@@ -2,18 +2,15 @@
 
 #include "common/clock.h"
 #include "common/log.h"
-#include "proto/sockets.h"
+#include "worker/link/line.h"
 #include "worker/link/messages.h"
 
-#include <errno.h>
 #include <pthread.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
-#include <zmq.h>
 
 enum {
     LEAVE_LINGER_MS = 200
@@ -34,10 +31,8 @@ typedef struct finished_profile {
 
 struct coordinator_link {
     team_identity team;
-    char endpoint[RUN_DIR_TEXT_BYTES];
     double timeout;
     pthread_t thread;
-    int wake; // an eventfd, written when there is something to send
 
     pthread_mutex_t lock; // guards this group
     pthread_cond_t arrived;
@@ -51,12 +46,12 @@ struct coordinator_link {
     char end_message[STATUS_MESSAGE_BYTES];
 
     // The thread's own, while it runs.
-    void *context, *socket;
+    line coordinator; // others wake it when there is something to send
     wire_arena arena;
     event_list sending;
     uint64_t epoch;
     bool registered, registered_ready;
-    double last_heard, next_heartbeat;
+    double next_heartbeat;
 };
 
 #define SWAP(type, a, b)                                                                           \
@@ -81,7 +76,7 @@ static void end_with(coordinator_link *link, shoal_status status) {
 static void send_message(coordinator_link *link, Worker__FromTeam *message) {
     message->version = WIRE_WORKER_VERSION;
     message->epoch = link->epoch;
-    shoal_status status = wire_send(link->socket, NULL, &message->base);
+    shoal_status status = wire_send(link->coordinator.socket, NULL, &message->base);
     if (status != SHOAL_OK)
         end_with(link, FAIL(status, "cannot reach the coordinator: %s", status_message()));
 }
@@ -211,10 +206,10 @@ static void receive_what_waits(coordinator_link *link) {
     shoal_status status;
     do {
         Worker__ToTeam *message;
-        status =
-            wire_receive(link->socket, NULL, &link->arena, &worker__to_team__descriptor, &message);
+        status = wire_receive(link->coordinator.socket, NULL, &link->arena,
+                              &worker__to_team__descriptor, &message);
         if (status == SHOAL_OK && message->epoch == link->epoch) {
-            link->last_heard = clock_seconds();
+            link->coordinator.last_heard = clock_seconds();
             obey(link, message);
             note_answer(link);
         } else if (status != SHOAL_OK && status != SHOAL_NOT_FOUND) {
@@ -222,47 +217,32 @@ static void receive_what_waits(coordinator_link *link) {
         }
         wire_arena_clear(&link->arena);
     } while (status == SHOAL_OK);
-    if (clock_seconds() - link->last_heard > link->timeout)
+    if (clock_seconds() - link->coordinator.last_heard > link->timeout)
         end_with(link, FAIL(SHOAL_UNAVAILABLE, "the coordinator at %s has not answered for %g s",
-                            link->endpoint, link->timeout));
+                            link->coordinator.access.endpoint, link->timeout));
 }
 
 static void *run_link(void *argument) {
     coordinator_link *link = argument;
     while (send_what_is_due(link)) {
-        zmq_pollitem_t sources[] = {{.socket = link->socket, .events = ZMQ_POLLIN},
-                                    {.fd = link->wake, .events = ZMQ_POLLIN}};
-        double seconds = MAX(link->next_heartbeat - clock_seconds(), 0);
-        zmq_poll(sources, COUNT_OF(sources), (long)(seconds * 1000) + 1);
-        eventfd_t ignored;
-        if (sources[1].revents)
-            eventfd_read(link->wake, &ignored);
+        line_wait(&link->coordinator, link->next_heartbeat);
         receive_what_waits(link);
     }
     return NULL;
 }
 
-static shoal_status find_coordinator(const char *given, double timeout, run_dir_access *access) {
-    char *path;
-    TRY(run_dir_choose(given, &path));
+static shoal_status find_coordinator(line *coordinator, double timeout) {
     double deadline = clock_seconds() + timeout;
     shoal_status status;
-    while ((status = run_dir_read(path, RUN_DIR_WORKERS, access)) == SHOAL_UNAVAILABLE &&
-           clock_seconds() < deadline)
+    while ((status = line_look(coordinator)) == SHOAL_UNAVAILABLE && clock_seconds() < deadline)
         clock_sleep(0.02);
-    free(path);
     if (status == SHOAL_UNAVAILABLE)
         return FAIL(status, "waited %g s for a coordinator: %s", timeout, status_message());
     return status;
 }
 
-static void free_link(coordinator_link *link) {
-    if (link->socket)
-        zmq_close(link->socket);
-    while (link->context && zmq_ctx_term(link->context) != 0 && errno == EINTR) {
-    }
-    if (link->wake >= 0)
-        close(link->wake);
+static void free_link(coordinator_link *link, int linger_ms) {
+    line_close(&link->coordinator, linger_ms);
     for (size_t i = 0; i < link->commands.count; i++)
         request_clear(&link->commands.items[i].asked);
     free(link->commands.items);
@@ -276,13 +256,11 @@ static void free_link(coordinator_link *link) {
     free(link);
 }
 
-static shoal_status start(coordinator_link *link, const run_dir_access *access) {
-    if ((link->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
-        !(link->context = zmq_ctx_new()))
-        return FAIL(SHOAL_INTERNAL, "cannot connect to the coordinator: %s", strerror(errno));
-    TRY(wire_connect(link->context, access, &link->socket));
+static shoal_status start(coordinator_link *link, const char *run_dir_path) {
+    TRY(line_open(&link->coordinator, run_dir_path));
+    TRY(find_coordinator(&link->coordinator, link->timeout));
     begin_epoch(link);
-    link->last_heard = clock_seconds();
+    link->coordinator.last_heard = clock_seconds();
     int error = pthread_create(&link->thread, NULL, run_link, link);
     return error ? FAIL(SHOAL_INTERNAL, "cannot start a thread: %s", strerror(error)) : SHOAL_OK;
 }
@@ -303,18 +281,15 @@ static shoal_status await_answer(coordinator_link *link) {
 
 shoal_status link_open(const char *run_dir_path, const team_identity *team, double timeout,
                        coordinator_link **opened) {
-    run_dir_access access;
-    TRY(find_coordinator(run_dir_path, timeout, &access));
     coordinator_link *link = NEW(coordinator_link, 1);
     link->team = *team;
-    memcpy(link->endpoint, access.endpoint, sizeof link->endpoint);
     link->own_seconds = NEW(float, (size_t)team->layout.tp);
     link->timeout = timeout;
     pthread_mutex_init(&link->lock, NULL);
     pthread_cond_init(&link->arrived, NULL);
-    shoal_status status = start(link, &access);
+    shoal_status status = start(link, run_dir_path);
     if (status != SHOAL_OK) {
-        free_link(link);
+        free_link(link, 0);
         return status;
     }
     *opened = link;
@@ -323,7 +298,7 @@ shoal_status link_open(const char *run_dir_path, const team_identity *team, doub
 
 static void unlock_and_wake(coordinator_link *link) {
     pthread_mutex_unlock(&link->lock);
-    eventfd_write(link->wake, 1);
+    eventfd_write(link->coordinator.wake, 1);
 }
 
 void link_close(coordinator_link *link, shoal_status status) {
@@ -338,10 +313,8 @@ void link_close(coordinator_link *link, shoal_status status) {
         leave.status = status;
         leave.message = status == SHOAL_OK ? "" : (char *)status_message();
         SEND(link, leave, LEAVE, &leave);
-        int linger = LEAVE_LINGER_MS;
-        zmq_setsockopt(link->socket, ZMQ_LINGER, &linger, sizeof linger);
     }
-    free_link(link);
+    free_link(link, link->ended ? 0 : LEAVE_LINGER_MS);
 }
 
 void link_report_progress(coordinator_link *link, uint64_t done, uint64_t total) {
@@ -372,7 +345,7 @@ void link_send(coordinator_link *link, event_list *events, scheduler_load load) 
         ARRAY_PUSH(&link->events, events->items[i]);
     pthread_mutex_unlock(&link->lock);
     if (events->count)
-        eventfd_write(link->wake, 1);
+        eventfd_write(link->coordinator.wake, 1);
     events->count = 0;
 }
 

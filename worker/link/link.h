@@ -14,6 +14,7 @@ typedef struct rank_identity {
     char host[68];
     char device[320]; // with the cores and the network
     int32_t pid;
+    uint16_t draw; // random, since process ids come round again
 } rank_identity;
 
 // What it points to outlives the link.

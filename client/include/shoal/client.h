@@ -38,6 +38,11 @@ SHOAL_API shoal_channel *shoal_channel_open(const char *run_path);
 // Cancels the channel's open calls, which must still be freed. Takes NULL.
 SHOAL_API void shoal_channel_close(shoal_channel *channel);
 
+// Once a channel has reached a coordinator, a Generate call whose coordinator is lost goes on by
+// itself with the next, with no gap and no repeat. This sets how long it waits for one: 60 seconds
+// by default, and 0 to end with UNAVAILABLE at once.
+SHOAL_API void shoal_channel_set_resume_timeout(shoal_channel *channel, double seconds);
+
 // One use of one method. It owns the replies and the outcome.
 typedef struct shoal_call shoal_call;
 
@@ -45,7 +50,7 @@ typedef struct shoal_call shoal_call;
 
 // The call ends with DEADLINE_EXCEEDED if it is still open `timeout_seconds` from now; a negative
 // timeout has passed already. Even without one, a call ends with UNAVAILABLE when the coordinator
-// cannot be reached, or falls silent for ten seconds.
+// cannot be reached, or falls silent for ten seconds, unless it is resumed.
 SHOAL_API shoal_call *shoal_call_new(shoal_channel *channel, double timeout_seconds);
 
 // Ends the call with CANCELLED, unless it has ended, and drops the replies not yet read.

@@ -115,6 +115,7 @@ static void a_deadline_needs_no_help_from_the_coordinator(void **state) {
 
 static void silence_ends_a_call_and_keepalives_do_not(void **state) {
     fake_coordinator *fake = *state;
+    shoal_channel_set_resume_timeout(fake->channel, 0);
     shoal_call *kept = start_stream(fake, SHOAL_NO_TIMEOUT);
     shoal_call *silent = start_stream(fake, SHOAL_NO_TIMEOUT);
     uint64_t kept_id = fake_expect(fake, CALL)->call_id;
@@ -151,6 +152,7 @@ static void lost_and_garbled_replies_show(void **state) {
 
 static void a_channel_outlives_a_restart(void **state) {
     fake_coordinator *fake = *state;
+    shoal_channel_set_resume_timeout(fake->channel, 0);
     shoal_call *call = start_stream(fake, SHOAL_NO_TIMEOUT);
     send_offset(fake, fake_expect(fake, CALL)->call_id, 0, 7);
     fake_stop(fake);
@@ -162,6 +164,51 @@ static void a_channel_outlives_a_restart(void **state) {
     call = start_stream(fake, SHOAL_NO_TIMEOUT);
     fake_end(fake, fake_expect(fake, CALL)->call_id, 0, SHOAL_OK, "");
     expect_end(call, SHOAL_OK, "");
+}
+
+static void send_ids(fake_coordinator *fake, uint64_t id, uint32_t sequence, int32_t token) {
+    Shoal__GenerateReply reply = SHOAL__GENERATE_REPLY__INIT;
+    reply.seed = 99;
+    reply.ids = &token;
+    reply.n_ids = token != 0;
+    fake_reply(fake, id, sequence, &reply.base);
+}
+
+static void *expect_one_more_token(void *call) {
+    const Shoal__GenerateReply *reply;
+    return shoal_generate_read(call, &reply) && reply->n_ids == 1 && reply->ids[0] == 6 ? call
+                                                                                        : NULL;
+}
+
+static void a_stream_resumes_with_its_drawn_seed(void **state) {
+    fake_coordinator *fake = *state;
+    shoal_call *call = start_stream(fake, SHOAL_NO_TIMEOUT);
+    uint64_t id = fake_expect(fake, CALL)->call_id;
+    send_ids(fake, id, 0, 0);
+    send_ids(fake, id, 1, 5);
+    expect_offset(call, 0);
+    expect_offset(call, 0);
+    fake_stop(fake);
+    fake_listen(fake);
+
+    pthread_t reader;
+    pthread_create(&reader, NULL, expect_one_more_token, call);
+    Shoal__Envelope *again = fake_expect(fake, CALL);
+    Shoal__GenerateRequest *request =
+        wire_unpack(&fake->arena, &shoal__generate_request__descriptor, again->payload.data,
+                    again->payload.len);
+    assert_int_equal(request->sampling->seed, 99);
+    assert_int_equal(request->n_generated_ids, 1);
+    assert_int_equal(request->generated_ids[0], 5);
+    send_ids(fake, again->call_id, 0, 0);
+    send_ids(fake, again->call_id, 1, 6);
+    void *outcome;
+    pthread_join(reader, &outcome);
+    assert_non_null(outcome);
+
+    shoal_channel_set_resume_timeout(fake->channel, 0.2);
+    fake_stop(fake);
+    expect_end(call, SHOAL_UNAVAILABLE, "");
 }
 
 static void publish_altered(fake_coordinator *fake, size_t key_offset) {
@@ -273,6 +320,7 @@ int main(void) {
         TEST(silence_ends_a_call_and_keepalives_do_not),
         TEST(lost_and_garbled_replies_show),
         TEST(a_channel_outlives_a_restart),
+        TEST(a_stream_resumes_with_its_drawn_seed),
         TEST(failures_to_connect_name_their_cause),
         TEST(misuse_is_refused),
         TEST(closing_cancels_open_calls),

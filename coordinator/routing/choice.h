@@ -1,0 +1,17 @@
+// Which team gets a request.
+#pragma once
+
+#include "coordinator/routing/teams.h"
+
+// The longest context among the teams that take requests, or 0.
+uint32_t choice_max_context(const teams *all);
+
+// The team, of a group that is not set aside, with the least to do. NULL if none has room.
+team *choice_of_team(const teams *all, const generation *run, const block_names *blocks);
+
+// A team with room whose whole group is ready and has no request, or NULL.
+team *choice_of_idle_group(const teams *all, const generation *run);
+
+// Sets aside the groups in which a suspect runs alone. If there is none, none is loading and
+// `suspect` (which may be NULL) waits for one, the least busy group is set aside to run empty.
+void choice_set_aside(const teams *all, const generation *suspect);

@@ -1,0 +1,3 @@
+#include "worker/comm/activity.h"
+
+rank_activity activity;

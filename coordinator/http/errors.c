@@ -21,6 +21,7 @@ static const error_kind kinds[] = {
     {SHOAL_OUT_OF_RANGE, 400, "invalid_request_error", "context_length_exceeded"},
     {SHOAL_UNAUTHENTICATED, 401, "authentication_error", "invalid_api_key"},
     {SHOAL_NOT_FOUND, 404, "invalid_request_error", "model_not_found"},
+    {SHOAL_DEADLINE_EXCEEDED, 408, "invalid_request_error", "request_timeout"},
     {SHOAL_RESOURCE_EXHAUSTED, 429, "rate_limit_error", "rate_limit_exceeded"},
     {SHOAL_UNAVAILABLE, 503, "server_error", "unavailable"},
 };

@@ -15,6 +15,7 @@ enum {
 struct exchange {
     struct evhttp_request *request;
     struct evhttp_connection *connection;
+    connection *held;
     size_t *open_count;
     exchange_listener listener; // cleared once the whole reply is given
     // evhttp does not read before its first write, so it would not see the client leave.
@@ -34,8 +35,7 @@ static void free_exchange(exchange *talk) {
     free(talk);
 }
 
-static void on_close(struct evhttp_connection *connection, void *context) {
-    (void)connection;
+static void on_close(void *context) {
     exchange *talk = context;
     // evhttp frees a request with its connection, unless it has detached it for its user to free.
     if (!evhttp_request_get_connection(talk->request))
@@ -53,7 +53,7 @@ static void on_complete(struct evhttp_request *request, void *context) {
     struct timeval timeout = timer_span(EXCHANGE_TIMEOUT_SECONDS);
     bufferevent_set_timeouts(socket, &timeout, &timeout);
     bufferevent_setwatermark(socket, EV_READ, 0, 0);
-    evhttp_connection_set_closecb(talk->connection, NULL, NULL);
+    connection_end_reply(talk->held);
     free_exchange(talk);
 }
 
@@ -68,13 +68,13 @@ static void on_readable(evutil_socket_t descriptor, short what, void *context) {
         evhttp_connection_free(talk->connection);
 }
 
-exchange *exchange_open(struct evhttp_request *request, size_t *open_count) {
+exchange *exchange_open(connections *all, struct evhttp_request *request, size_t *open_count) {
     exchange *talk = NEW(exchange, 1);
     talk->request = request;
     talk->connection = evhttp_request_get_connection(request);
     talk->open_count = open_count;
     ++*open_count;
-    evhttp_connection_set_closecb(talk->connection, on_close, talk);
+    talk->held = connection_begin_reply(all, talk->connection, on_close, talk);
     evhttp_request_set_on_complete_cb(request, on_complete, talk);
 
     // A client that waits for its answer sends nothing, so only writes keep their deadline.
@@ -105,8 +105,8 @@ void exchange_reply(exchange *talk, int code, const byte_array *json) {
     evhttp_send_reply(talk->request, code, code == 429 ? "Too Many Requests" : NULL, NULL);
 }
 
-static void on_written(struct evhttp_connection *connection, void *context) {
-    (void)connection;
+static void on_written(struct evhttp_connection *link, void *context) {
+    (void)link;
     exchange *talk = context;
     talk->writing = false;
     if (talk->listener.on_writable)

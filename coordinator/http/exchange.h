@@ -4,11 +4,12 @@
 #pragma once
 
 #include "common/memory.h"
+#include "coordinator/http/connections.h"
 
 #include <event2/http.h>
 #include <stdbool.h>
 
-// For a request to arrive, and for a client to read any of what was written to it.
+// For a client to begin a request, and to read any of what was written to it.
 #define EXCHANGE_TIMEOUT_SECONDS 75.0
 
 typedef struct exchange exchange;
@@ -21,7 +22,7 @@ typedef struct exchange_listener {
 } exchange_listener;
 
 // *open_count includes this exchange until its reply has been written or its client has gone.
-exchange *exchange_open(struct evhttp_request *request, size_t *open_count);
+exchange *exchange_open(connections *all, struct evhttp_request *request, size_t *open_count);
 void exchange_listen(exchange *talk, exchange_listener listener);
 
 void exchange_add_header(exchange *talk, const char *name, const char *value);

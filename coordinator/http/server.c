@@ -26,6 +26,7 @@ enum {
 struct http_server {
     const service *shared;
     struct evhttp *http;
+    connections *links;
     size_t open_exchanges;
 };
 
@@ -129,7 +130,7 @@ static void echo_request_id(exchange *talk, const struct evkeyvalq *headers) {
 
 static void on_request(struct evhttp_request *request, void *context) {
     http_server *server = context;
-    exchange *talk = exchange_open(request, &server->open_exchanges);
+    exchange *talk = exchange_open(server->links, request, &server->open_exchanges);
     const struct evkeyvalq *headers = evhttp_request_get_input_headers(request);
     echo_request_id(talk, headers);
     const char *target = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
@@ -181,13 +182,12 @@ shoal_status http_server_start(const service *shared, const char *address, run_d
     http_server *made = NEW(http_server, 1);
     made->shared = shared;
     made->http = evhttp_new(shared->loop);
+    made->links = connections_new(shared->loop, made->http, shared->options);
     evhttp_set_gencb(made->http, on_request, made);
     evhttp_set_allowed_methods(made->http, EVERY_METHOD);
     evhttp_set_max_headers_size(made->http, MAX_HEADER_BYTES);
     evhttp_set_max_body_size(made->http, shared->options->max_body);
     evhttp_set_timeout(made->http, (int)EXCHANGE_TIMEOUT_SECONDS);
-    // An oversize body is read and dropped, so that its sender sees the 413 and not a reset.
-    evhttp_set_flags(made->http, EVHTTP_SERVER_LINGERING_CLOSE);
     struct evconnlistener *listener = evconnlistener_new(
         shared->loop, NULL, NULL, LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, socket);
     evconnlistener_set_error_cb(listener, pause_accepting);
@@ -200,6 +200,7 @@ void http_server_free(http_server *server) {
     if (!server)
         return;
     evhttp_free(server->http);
+    connections_free(server->links);
     free(server);
 }
 

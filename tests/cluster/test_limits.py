@@ -1,0 +1,174 @@
+"""Requests past each stated limit, and clients that hold on without ever finishing one."""
+
+import contextlib
+import json
+import resource
+import select
+import socket
+import time
+from http.client import HTTPResponse
+
+import pytest
+
+from harness import wait_until
+from harness.accounting import cpu_seconds, descriptors, is_sanitized, memory_bytes
+from harness.scripted import PATIENCE, VOCABULARY, coordinator, write_model
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("limits") / "model")
+
+
+@pytest.fixture(scope="module")
+def capped(tmp_path_factory, model):
+    """With the default limits, and 256 MiB of memory beyond what it starts with."""
+    with coordinator(tmp_path_factory.mktemp("capped"), model, "--no-api-key") as server:
+        server.team()
+        if not is_sanitized():
+            cap = memory_bytes(server.process.pid, "VmData") + 256 * MIB
+            resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
+        yield server
+
+
+def connect(server, start=b""):
+    address = (server.http.base_url.host, server.http.base_url.port)
+    connection = socket.create_connection(address, PATIENCE)
+    connection.sendall(start)
+    return connection
+
+
+def head(size, route="/v1/completions", extra=""):
+    return f"POST {route} HTTP/1.1\r\n{extra}Content-Length: {size}\r\n\r\n".encode()
+
+
+def post(body, route="/v1/completions"):
+    text = body if isinstance(body, bytes) else json.dumps({"prompt": "a"} | body).encode()
+    return head(len(text), route) + text
+
+
+def reply(connection):
+    with HTTPResponse(connection) as response:
+        response.begin()
+        return response.status, response.read().decode()
+
+
+def has_reply(connection, seconds=0.0):
+    return bool(select.select([connection], [], [], seconds)[0])
+
+
+PAST_A_LIMIT = {
+    "body": (lambda: post(b" " * (32 * MIB + 1)), 413, ""),
+    "announced body": (lambda: head(1 << 40), 413, ""),
+    "offered body": (lambda: head(1 << 40, extra="Expect: 100-continue\r\n"), 413, ""),
+    "headers": (lambda: head(0, extra=f"x: {'y' * (64 << 10)}\r\n"), 400, ""),
+    "values": (lambda: post(b"[" + b"{}," * (10 * MIB) + b"0]"), 400, "2097152 JSON values"),
+    "depth": (lambda: post(b"[" * MIB), 400, "depth"),
+    "prompts": (lambda: post({"prompt": ["a"] * 1025}), 400, "the limit is 1024"),
+    "stop strings": (lambda: post({"stop": ["a"] * 65}), 400, "the limit is 64"),
+    "stop bytes": (lambda: post({"stop": "a" * (4 * MIB)}), 400, "4096 bytes"),
+    "stop ids": (lambda: post({"stop_token_ids": [1] * 65}), 400, "the limit is 64"),
+    "stop id": (lambda: post({"stop_token_ids": [VOCABULARY]}), 400, "outside the vocabulary"),
+    "prompt id": (lambda: post({"prompt": [VOCABULARY]}), 400, "outside the vocabulary"),
+    "context": (lambda: post({"prompt": "a" * MIB}), 400, "maximum context length"),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_A_LIMIT)
+def test_past_a_limit_is_refused_cheaply(capped, limit):
+    make, code, cause = PAST_A_LIMIT[limit]
+    before = cpu_seconds(capped.process.pid)
+    with connect(capped, make()) as connection:
+        status, text = reply(connection)
+    spent = cpu_seconds(capped.process.pid) - before
+    print(f"{limit}: {spent:.2f} s of CPU")
+    assert (status, cause in text) == (code, True), text
+    assert is_sanitized() or spent < 1
+    assert capped.http.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize("start", [b"GET /health HTTP/1.1\r\nx: ", head(1 << 20)])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_request_that_trickles_is_cut_off(tmp_path, model, start, is_first):
+    flags = ["--read-timeout", 0.3, "--no-api-key"]
+    with coordinator(tmp_path, model, *flags) as server, connect(server) as connection:
+        if not is_first:
+            connection.sendall(post({}, "/tokenize"))
+            assert reply(connection)[0] == 200
+        connection.sendall(start)
+        deadline = time.monotonic() + PATIENCE
+        while not has_reply(connection, 0.05):
+            assert time.monotonic() < deadline
+            connection.sendall(b" ")
+        status, text = reply(connection)
+        assert (status, json.loads(text)["error"]["code"]) == (408, "request_timeout")
+
+
+def test_the_read_timeout_spares_answers_idle_connections_and_steady_uploads(tmp_path, model):
+    with coordinator(tmp_path, model, "--read-timeout", 0.3, "--no-api-key") as server:
+        team = server.team()
+        upload = post(b'{"prompt": "a"' + b" " * (8 * MIB) + b"}", "/tokenize")
+        with (
+            connect(server, post({})) as waiting,
+            connect(server) as idle,
+            connect(server, upload[:-1]) as uploading,
+        ):
+            submit = team.take()
+            assert not has_reply(waiting, 1)
+            team.finish(submit)
+            idle.sendall(post({}, "/tokenize"))
+            uploading.sendall(upload[-1:])
+            assert [reply(each)[0] for each in [waiting, idle, uploading]] == [200] * 3
+
+
+def test_too_many_connections(tmp_path, model):
+    flags = ["--max-connections", 3, "--no-api-key"]
+    with coordinator(tmp_path, model, *flags) as server, contextlib.ExitStack() as stack:
+        team = server.team()
+
+        def begin():
+            return stack.enter_context(connect(server, post({}))), team.take()
+
+        answered = [begin()]
+        silent = [stack.enter_context(connect(server)) for _ in range(20)]
+        answered += [begin(), begin()]
+        for connection in [*silent, stack.enter_context(connect(server))]:
+            status, text = reply(connection)
+            assert (status, "limit of 3 connections" in text) == (503, True)
+        for connection, submit in answered:
+            team.finish(submit)
+            assert reply(connection)[0] == 200
+        assert server.http.get("/health").status_code == 200
+
+
+def test_unfinished_bodies_without_a_key_hold_bounded_memory(tmp_path, model):
+    with coordinator(tmp_path, model, "--max-body", "1M") as server:
+        pid = server.process.pid
+        files, memory = descriptors(pid), memory_bytes(pid, "VmHWM")
+        request = b"GET /v1/models HTTP/1.1\r\nx-api-key: " + server.api_key.encode() + b"\r\n\r\n"
+        with contextlib.ExitStack() as stack:
+            small = stack.enter_context(connect(server, request[:-2]))
+            large = [stack.enter_context(connect(server, head(MIB))) for _ in range(100)]
+            for connection in large:
+                with contextlib.suppress(ConnectionError):
+                    connection.sendall(b" " * (MIB - 1))
+            wait_until(lambda: sum(map(has_reply, large)) >= 84, "all but 16 to be turned away")
+            small.sendall(request[-2:])
+            assert reply(small)[0] == 200
+            assert is_sanitized() or memory_bytes(pid, "VmHWM") - memory < 48 * MIB
+        wait_until(lambda: descriptors(pid) <= files, "the descriptors to be closed")
+
+
+@pytest.mark.parametrize("unit", ["a", "a b ", " ", "1", "e\u0301"])
+def test_ten_times_the_text_takes_about_ten_times_as_long(capped, unit):
+    def cost(size, repeats):
+        before = cpu_seconds(capped.process.pid)
+        for _ in range(repeats):
+            answer = capped.post("/v1/completions", prompt=unit * (size // len(unit.encode())))
+            assert "maximum context length" in answer.result().text
+        return cpu_seconds(capped.process.pid) - before
+
+    # Quadratic work would take ten times as long; the floor is for the clock's coarse ticks.
+    assert cost(1_000_000, 1) < 4 * max(cost(100_000, 10), 0.05)

@@ -1,0 +1,97 @@
+"""A real cluster under ten times the clients that it has room for, many of whom walk away.
+
+OVERLOAD_REQUESTS=100000 gives the long form."""
+
+import asyncio
+import collections
+import json
+import os
+import random
+import socket
+import struct
+
+from harness import serve, wait_until
+from harness.accounting import descriptors, is_sanitized, memory_bytes
+from harness.tiny import VOCABULARY, tokens_of
+
+ROOM = 24
+REQUESTS = int(os.environ.get("OVERLOAD_REQUESTS", 1200))
+MIB = 1 << 20
+
+
+async def ask(cluster, key, draw):
+    """Gives "answered", "refused" or "left"."""
+    prompt = [draw.randrange(VOCABULARY) for _ in range(draw.randint(1, 40))]
+    body = {"prompt": prompt, "max_tokens": draw.randint(1, 8), "ignore_eos": True}
+    body |= {"stream": draw.random() < 0.5, "stream_options": {"include_usage": True}}
+    text = json.dumps(body | {"priority": draw.randint(-1, 1)})
+    request = f"POST /v1/completions HTTP/1.0\r\nx-api-key: {key}\r\n"
+    request += f"Content-Length: {len(text)}\r\n\r\n{text}"
+    leaving = draw.choice(["no", "no", "no", "while sending", "while waiting", "on the first byte"])
+    url = cluster.http.base_url
+    reader, writer = await asyncio.open_connection(url.host, url.port)
+    try:
+        writer.write(request.encode()[: -9 if leaving == "while sending" else None])
+        if leaving == "no":
+            reply = await asyncio.wait_for(reader.read(), 300)
+            if reply.split()[1] == b"429":
+                assert b"\r\nRetry-After: 1\r\n" in reply
+                return "refused"
+            assert reply.split()[1] == b"200", reply
+            assert f'"completion_tokens":{body["max_tokens"]},'.encode() in reply, reply
+            return "answered"
+        if leaving == "on the first byte":
+            await asyncio.wait_for(reader.read(1), 300)
+        else:
+            await asyncio.sleep(draw.random() / 100)
+        if draw.random() < 0.5:
+            reset = struct.pack("ii", 1, 0)
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset)
+        return "left"
+    finally:
+        writer.close()
+
+
+def flood(cluster, keys, numbers):
+    outcomes = collections.Counter()
+    queue = iter(numbers)
+
+    async def client():
+        for number in queue:
+            key = keys[number % 10 == 0]
+            outcomes[await ask(cluster, key, random.Random(number))] += 1
+
+    async def crowd():
+        await asyncio.gather(*(client() for _ in range(10 * ROOM)))
+
+    asyncio.run(crowd())
+    return outcomes
+
+
+def is_at_rest(cluster):
+    status = cluster.status()
+    (team,) = status["groups"][0]["teams"]
+    busy = status["open_requests"] + team["running"] + team["waiting"]
+    return not busy and team["free_pages"] == team["total_pages"]
+
+
+def test_every_request_is_answered_or_refused_and_nothing_is_kept(tiny_llama):
+    flags = ["--max-open-requests", ROOM, "--max-sequences", 4, "--threads", 1]
+    with serve(tiny_llama, *flags, "--cache-tokens", 2048) as cluster:
+        keys = [cluster.shoal("keys", "add", name).stdout.strip() for name in ["heavy", "light"]]
+        pids = [pid for pid, name in cluster.processes().items() if name.startswith("shoal-")]
+        assert len(pids) == 2
+        calm_answer = tokens_of(cluster)
+        files = {pid: descriptors(pid) for pid in pids}
+        outcomes = collections.Counter()
+        memory = []
+        for first in range(0, REQUESTS, REQUESTS // 4):
+            outcomes += flood(cluster, keys, range(first, first + REQUESTS // 4))
+            memory.append([memory_bytes(pid) for pid in pids])
+        wait_until(lambda: is_at_rest(cluster), "every page to be free", 60, pause=0.2)
+        wait_until(lambda: all(descriptors(p) <= files[p] for p in pids), "descriptors to close")
+        print(outcomes, "admitted:", cluster.status()["requests"], "bytes:", memory)
+        assert min(outcomes[kind] for kind in ["answered", "refused", "left"]) > 0
+        for after_first, after_last in zip(memory[0], memory[-1], strict=True):
+            assert is_sanitized() or after_last - after_first < MIB
+        assert tokens_of(cluster) == calm_answer

@@ -130,7 +130,7 @@ static void build_experts(trial *t, const void *given) {
 
 // With 8 experts and 3 picks, these reach every kernel and size of tile.
 #define ALL_ROWS                                                                                   \
-    { 1, 2, 3, 4, 8, 9, 23, 64, 150, 900 }
+    { 1, 2, 3, 4, 5, 9, 23, 64, 128, 129, 400, 600, 900 }
 #define SOME_ROWS                                                                                  \
     { 1, 3, 8, 13, 70, 300 }
 #define NONE                                                                                       \
@@ -172,6 +172,8 @@ KERNEL_CASES(experts) {
          {0},
          0},
         {"dense_a8", 256, QUANTISE | ROUGH, 0, 0, 0, NONE, MXFP4(512), SOME_ROWS, {0}, 0},
+        // More tiles than blocks, which `down` claims four at a time.
+        {"many_tiles", 1024, QUANTISE | ROUGH, 64, 60, 4, MXFP4(256), FP8(256), {40, 1200}, {0}, 0},
         {"one_expert", 256, QUANTISE | ONE_EXPERT, 64, 5, 4, MXFP4(256), NONE, SOME_ROWS, {0}, 0},
         {"none_here", 128, ROUGH, 8, 0, 2, BF16(64), NONE, SOME_ROWS, {0}, 0},
         {"nothing", 128, 0, 0, 0, 0, NONE, NONE, {1, 20}, {0}, 0},

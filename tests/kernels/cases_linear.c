@@ -6,7 +6,7 @@ enum {
     F32_INPUT = 4,
     SPARE_COLUMNS = 8, // outputs are wider than their products
     ROUGH = 16,        // inputs and scales of very different sizes, zeros and a NaN row
-    LONGEST_LIST = 16,
+    LONGEST_LIST = 20,
 };
 
 typedef struct product_shape {
@@ -103,7 +103,7 @@ static void build_linear(trial *t, const void *given) {
 
 // Both sides of every switch between kernels and between sizes of tile.
 #define ALL_ROWS                                                                                   \
-    { 1, 2, 3, 4, 8, 9, 16, 17, 64, 65, 131, 300 }
+    { 1, 2, 3, 4, 5, 9, 16, 17, 32, 33, 64, 65, 128, 129, 192, 193, 256, 257, 300 }
 #define SOME_ROWS                                                                                  \
     { 1, 3, 8, 13, 50, 270 }
 #define TIMED_ROWS                                                                                 \
@@ -158,6 +158,16 @@ KERNEL_CASES(linear) {
                FP8(640, F32), MXFP4(515, F32)),
         LINEAR("many_tiles_a8", 512, 1, QUANTISE | ROUGH, ROWS(1100, 2400, 8192), UNTIMED,
                FP8(1000, F32), MXFP4(1155, F32)),
+        // Outputs that are stored in pairs, in tiles that end early.
+        LINEAR("pairs", 256, 1, QUANTISE | ROUGH, ALL_ROWS, UNTIMED, MXFP4(200, BF16),
+               FP8(72, BF16), BF16(324, F32), MXFP4(4, F32)),
+        // Clusters of 2, 4 and 8 blocks share a tile; with 67 tiles, none do.
+        LINEAR("split_2", 1280, 1, QUANTISE | ROUGH, SOME_ROWS, UNTIMED, MXFP4(200, F32)),
+        LINEAR("split_4", 1152, 1, QUANTISE | ROUGH, SOME_ROWS, UNTIMED, FP8(200, F32),
+               BF16(64, F32)),
+        LINEAR("split_8", 2176, 1, ROUGH, SOME_ROWS, UNTIMED, FP8(130, F32)),
+        LINEAR("split_edge", 256, 1, 0, ROWS(13), UNTIMED, BF16(66 * 128, F32)),
+        LINEAR("split_none", 256, 1, 0, ROWS(13), UNTIMED, BF16(67 * 128, F32)),
         LINEAR("groups_a8", 256, 3, QUANTISE | ROUGH, ALL_ROWS, UNTIMED, MXFP4(768, F32)),
         LINEAR("groups_bf16", 64, 2, ROUGH, SOME_ROWS, UNTIMED, BF16(256, F32)),
         LINEAR("one_line", 128, 1, QUANTISE, SOME_ROWS, UNTIMED, FP8(64, F32)),

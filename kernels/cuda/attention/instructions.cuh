@@ -75,19 +75,6 @@ __device__ __forceinline__ void copy_bulk_kept(void *to, const void *from, uint3
                  : "memory");
 }
 
-// The reverse of copy_box. The thread's finish_storing() waits until the source may change.
-__device__ __forceinline__ void store_box(const box &to, const void *from) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
-            BOX_OPERANDS(to),
-        "r"(shared_address(from))
-        : "memory");
-}
-
-__device__ __forceinline__ void finish_storing() {
-    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
 // copy_async<16>, or sixteen zeros.
 __device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void *from, bool copy) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

@@ -18,7 +18,24 @@ static __device__ int sum_before(int value) {
     return through - value + __reduce_add_sync(ALL_LANES, lane < warp ? of_warp[lane] : 0);
 }
 
-static __global__ void __launch_bounds__(PLAN_THREADS)
+// Calls use(pair, its expert) for this thread's pairs, with several loads in flight.
+template <typename Use>
+static __device__ void for_each_pick(const experts_args &args, Use use) {
+    constexpr int BATCH = 8;
+    int pairs = args.count * args.pick_count;
+    for (int first = threadIdx.x; first < pairs; first += BATCH * PLAN_THREADS) {
+        unsigned ids[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            ids[i] = args.picks[min(first + i * PLAN_THREADS, pairs - 1)];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++)
+            if (first + i * PLAN_THREADS < pairs)
+                use(first + i * PLAN_THREADS, ids[i]);
+    }
+}
+
+static __global__ void __launch_bounds__(PLAN_THREADS, 2)
     plan_kernel(experts_args args, int party_rows, visit_plan plan) {
     __shared__ int next_slot[MAX_EXPERTS];
     start_next();
@@ -27,30 +44,30 @@ static __global__ void __launch_bounds__(PLAN_THREADS)
     __syncthreads();
     wait_for_inputs();
     bool here = own < args.expert_count && args.table[own].gate.data;
-#pragma unroll 4
-    for (int pair = own; pair < pairs; pair += PLAN_THREADS)
-        if (unsigned id = args.picks[pair]; id < MAX_EXPERTS)
+    for_each_pick(args, [&](int, unsigned id) {
+        if (id < MAX_EXPERTS)
             atomicAdd(&next_slot[id], 1);
+    });
     __syncthreads();
 
     int count = here ? next_slot[own] : 0, parties = CEIL_DIV(count, party_rows);
     int first_slot = sum_before(count), first_party = sum_before(parties);
     next_slot[own] = here ? first_slot : -1 - pairs;
+    // Even shares, as a tile of a few rows costs half as much as a full one.
+    int share = parties > 1 ? min(ROUND_UP(CEIL_DIV(count, parties), 32), party_rows) : count;
     for (int i = 0; i < parties; i++)
-        plan.parties[first_party + i] = {own, first_slot + i * party_rows,
-                                         min(party_rows, count - i * party_rows)};
+        plan.parties[first_party + i] = {own, first_slot + i * share,
+                                         min(share, count - i * share)};
     if (own == PLAN_THREADS - 1)
         *plan.totals = {first_party + parties, first_slot + count};
     __syncthreads();
 
-#pragma unroll 4
-    for (int pair = own; pair < pairs; pair += PLAN_THREADS) {
-        unsigned id = args.picks[pair];
+    for_each_pick(args, [&](int pair, unsigned id) {
         int slot = id < MAX_EXPERTS ? max(atomicAdd(&next_slot[id], 1), -1) : -1;
         plan.slot_of_pair[pair] = slot;
-        if (slot >= 0)
+        if (slot >= 0 && plan.pair_of_slot)
             plan.pair_of_slot[slot] = pair;
-    }
+    });
 }
 
 void plan_visits(device *dev, const experts_args &args, int party_rows, const visit_plan &plan) {

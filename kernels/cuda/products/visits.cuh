@@ -19,7 +19,7 @@ struct visit_totals {
 
 struct visit_plan {
     int *slot_of_pair; // -1 where it has none
-    int *pair_of_slot;
+    int *pair_of_slot; // or NULL, if it is not wanted
     party *parties;
     visit_totals *totals;
 };

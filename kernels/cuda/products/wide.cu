@@ -2,15 +2,10 @@
 #include "cuda/products/products.cuh"
 #include "cuda/products/wide_job.cuh"
 
-#include <stdlib.h>
-
 using namespace wide;
-uint64_t *wide_trace;
 
-static int knob(const char *name, int usual) {
-    const char *text = getenv(name);
-    return text ? atoi(text) : usual;
-}
+// Claiming tiles takes about as long as fetching this many stages.
+constexpr int LEAST_RUN_STAGES = 4;
 
 static bool is_short(int tile_tokens) {
     return tile_tokens <= short_tiles::TOKENS;
@@ -18,14 +13,14 @@ static bool is_short(int tile_tokens) {
 
 // Every width that a kernel may choose for a tile fits in this.
 static int tile_tokens_for(int tokens) {
-    int fitting = short_tiles::BOX_TOKENS;
+    int fitting = short_tiles::LEAST_TOKENS;
     while (fitting < MIN(tokens, long_tiles::TOKENS))
         fitting *= 2;
     return fitting;
 }
 
-static work work_for(int count, int tile_tokens) {
-    work all = {};
+static work_with_trays work_for(int count, int tile_tokens) {
+    work_with_trays all = {};
     all.count = count;
     all.tile_tokens = tile_tokens;
     return all;
@@ -34,12 +29,17 @@ static work work_for(int count, int tile_tokens) {
 static job make_job(device *dev, const work &all, const matrix &weight, const staged_input &input,
                     tensor output, int groups = 1) {
     job made = {};
-    made.weight_map =
-        map_of_shape(dev, weight.rows, format_bytes(weight.format, weight.cols), HALF_ROWS);
-    made.input_map =
-        map_of_shape(dev, input.rows, input.row_bytes(),
-                     is_short(all.tile_tokens) ? short_tiles::BOX_TOKENS : long_tiles::BOX_TOKENS);
+    bool routed = !weight.data;
+    made.box_tokens = !routed                     ? all.tile_tokens
+                      : is_short(all.tile_tokens) ? short_tiles::LEAST_TOKENS
+                                                  : 2 * long_tiles::LEAST_TOKENS;
+    made.input_map = map_of_shape(dev, input.rows, input.row_bytes(), made.box_tokens, input.data);
+    // Only a map with a base can be read past its last row, and gated and routed tiles never are.
+    made.weight_map = map_of_shape(dev, weight.rows, format_bytes(weight.format, weight.cols),
+                                   HALF_ROWS, all.gated ? nullptr : weight.data);
     made.weight = weight;
+    made.weight.data = all.gated ? weight.data : nullptr;
+    made.panels_per_stage = input.row_bytes() / groups / LINE_BYTES / stages_of(weight);
     made.input = input;
     made.output = output;
     made.group_rows = weight.rows / groups;
@@ -63,37 +63,55 @@ static int split_for(const work &all, int tiles, int places) {
     return split;
 }
 
-template <typename Size>
-static void run_sized(device *dev, work &all, int routed_tiles) {
-    int dense_tiles = all.dense_row_tiles * CEIL_DIV(all.count, all.tile_tokens);
-    int places =
-        multiprocessors(dev) * (routed_tiles ? Size::BLOCKS : MIN(Size::BLOCKS, knob("BLOCKS", 1)));
-    int panel = panel_bytes(all.tile_tokens);
-    all.panel_slots = knob("PANELS", MIN(MAX(Size::RING_BYTES / 3 / panel, 4), 6));
-    all.stage_slots = MIN((Size::RING_BYTES - all.panel_slots * panel) / STAGE_BYTES, MOST_SLOTS);
-    all.stages_ahead = knob("AHEAD", 0);
-    all.knob = knob("KNOB", 0);
-    all.trace = wide_trace;
-    if (wide_trace)
-        wide_trace += 264 * 8;
-    all.read_once =
-        knob("ONCE_", all.count <= all.tile_tokens || (routed_tiles && Size::BLOCKS > 1));
-    if (routed_tiles) {
-        const job &routed = all.jobs[all.dense_jobs];
-        all.run = 1;
-        while (all.run * stages_of(routed.weight) < knob("RUN", 4) &&
-               routed.row_tiles % (2 * all.run) == 0)
-            all.run *= 2;
-        all.split = 1;
-        launch_tiles<Size>(dev, all, MIN(dense_tiles + routed_tiles / all.run, places));
-    } else if (dense_tiles) {
-        all.split = split_for(all, dense_tiles, places);
-        int rounds = CEIL_DIV(dense_tiles, places);
-        launch_tiles<Size>(dev, all, CEIL_DIV(dense_tiles, rounds) * all.split);
+// Gives trays to the jobs whose outputs a tensor map can describe, and tells whether there are any.
+static bool offer_trays(device *dev, work_with_trays &all) {
+    bool any = false;
+    for (int i = 0; i < all.dense_jobs + 1; i++) {
+        job &task = all.jobs[i];
+        size_t row_bytes = task.output.width * element_bytes(task.output.type);
+        if (task.output.width != task.weight.rows || (row_bytes | (uintptr_t)task.output.data) % 16)
+            continue;
+        bool routed = i == all.dense_jobs; // see output_box
+        all.output_maps[i] = map_of_shape(
+            dev, routed ? BOX_TOKENS : all.count, row_bytes, BOX_TOKENS,
+            static_cast<char *>(task.output.data) - (routed ? BOX_TOKENS * row_bytes : 0));
+        any = task.by_tray = true;
     }
+    return any;
 }
 
-static void run(device *dev, work &all, int routed_tiles = 0) {
+// Panels come from L2, so a few are enough. The stages get the rest.
+static void share_rings(work &all, int bytes, bool trays) {
+    int panel = panel_bytes(all.tile_tokens);
+    all.panel_slots = MIN(MAX(bytes / 3 / panel, 4), 6);
+    bytes -= all.panel_slots * panel + (trays ? TRAYS * TRAY_BYTES : 0);
+    all.stage_slots = MIN(bytes / STAGE_BYTES, MOST_SLOTS);
+}
+
+template <typename Size>
+static void run_sized(device *dev, work_with_trays &all, int routed_tiles) {
+    int tiles = all.dense_row_tiles * CEIL_DIV(all.count, all.tile_tokens), blocks;
+    int places = multiprocessors(dev) * Size::BLOCKS;
+    if (routed_tiles) {
+        const job &routed = all.jobs[all.dense_jobs];
+        all.split = all.run = 1;
+        while (all.run * stages_of(routed.weight) < LEAST_RUN_STAGES &&
+               routed.row_tiles % (2 * all.run) == 0)
+            all.run *= 2;
+        blocks = MIN(tiles + routed_tiles / all.run, places);
+    } else if (tiles) {
+        all.split = split_for(all, tiles, multiprocessors(dev));
+        blocks = CEIL_DIV(tiles, CEIL_DIV(tiles, places)) * all.split;
+    } else {
+        return;
+    }
+    all.read_once = all.count <= all.tile_tokens || (routed_tiles && is_short(all.tile_tokens));
+    // Dense tiles alone gain more from the two stages that trays displace.
+    share_rings(all, Size::RING_BYTES, Size::HAS_TRAYS && routed_tiles && offer_trays(dev, all));
+    launch_tiles<Size>(dev, all, blocks);
+}
+
+static void run(device *dev, work_with_trays &all, int routed_tiles = 0) {
     if (is_short(all.tile_tokens))
         run_sized<short_tiles>(dev, all, routed_tiles);
     else
@@ -104,6 +122,15 @@ static void run(device *dev, work &all, int routed_tiles = 0) {
     {&(input).data, (input).data_bytes()}, {                                                       \
         &(input).scales, (input).scale_bytes()                                                     \
     }
+
+// Sharing a tile of the longest kind among four blocks costs more than halving it.
+static int tile_tokens_for(const linear_args &args, int places) {
+    int tiles = 0;
+    for (int i = 0; i < args.product_count; i++)
+        tiles += CEIL_DIV(args.products[i].weight.rows, TILE_ROWS) *
+                 CEIL_DIV(args.count, long_tiles::TOKENS);
+    return tile_tokens_for(MIN(args.count, long_tiles::TOKENS / (4 * tiles <= places ? 2 : 1)));
+}
 
 void wide_linear(device *dev, const linear_args &args) {
     staged_input inputs[INPUT_FORMS];
@@ -119,12 +146,11 @@ void wide_linear(device *dev, const linear_args &args) {
     conversions list = {args.norm_gain, args.norm_epsilon};
     for (const staged_input &input : inputs)
         list.add({args.input.data, input.rows, input});
-    if (!(knob("SKIP", 0) & 1))
-        convert_inputs(dev, list);
+    convert_inputs(dev, list);
     if (!args.norm_gain)
         inputs[AS_BF16] = {AS_BF16, args.count, args.input.width, args.input.data};
 
-    work all = work_for(args.count, tile_tokens_for(MIN(args.count, knob("TOKENS", 256))));
+    work_with_trays all = work_for(args.count, tile_tokens_for(args, multiprocessors(dev)));
     for (int i = 0; i < args.product_count; i++)
         if (const product &made = args.products[i]; made.weight.rows)
             add_dense(all, make_job(dev, all, made.weight,
@@ -162,7 +188,7 @@ struct network {
 // Long tiles pay once most experts would need more than one short one.
 static int tile_tokens_for(const experts_args &args) {
     int pairs = args.count * args.pick_count;
-    bool few = pairs && pairs <= knob("FEW", 48) * args.expert_count;
+    bool few = pairs && pairs <= short_tiles::TOKENS * 3 / 4 * args.expert_count;
     return tile_tokens_for(few ? MIN(args.count, short_tiles::TOKENS) : args.count);
 }
 
@@ -174,13 +200,16 @@ void wide_experts(device *dev, const experts_args &args) {
                    own.gate.rows),
         routed(args.routed_format, args.quantise, pairs, width, args.routed_hidden);
     tensor results = {nullptr, ELEMENT_BF16, width};
-    visit_plan plan;
-    if (!SCRATCH(
-            dev, STAGED_PARTS(shared.input), STAGED_PARTS(shared.hidden),
-            STAGED_PARTS(shared.middle), STAGED_PARTS(routed.input), STAGED_PARTS(routed.hidden),
-            STAGED_PARTS(routed.middle), {&results.data, sizeof(uint16_t) * pairs * width},
-            {&plan.slot_of_pair, pairs * sizeof(int)}, {&plan.pair_of_slot, pairs * sizeof(int)},
-            {&plan.parties, parties * sizeof(party)}, {&plan.totals, sizeof(visit_totals)}) ||
+    visit_plan plan = {};
+    float *slot_weights;
+    void *margin; // where the maps of routed outputs may start
+    if (!SCRATCH(dev, {&margin, sizeof(uint16_t) * BOX_TOKENS * MAX(width, args.routed_hidden)},
+                 STAGED_PARTS(shared.input), STAGED_PARTS(shared.hidden),
+                 STAGED_PARTS(shared.middle), STAGED_PARTS(routed.input),
+                 STAGED_PARTS(routed.hidden), STAGED_PARTS(routed.middle),
+                 {&results.data, sizeof(uint16_t) * pairs * width},
+                 {&plan.slot_of_pair, pairs * sizeof(int)}, {&slot_weights, pairs * sizeof(float)},
+                 {&plan.parties, parties * sizeof(party)}, {&plan.totals, sizeof(visit_totals)}) ||
         !args.count)
         return;
 
@@ -193,12 +222,12 @@ void wide_experts(device *dev, const experts_args &args) {
     if (pairs) {
         plan_visits(dev, args, tile_tokens, plan);
         inputs.add({args.input.data, args.count, routed.input, nullptr, plan.slot_of_pair,
-                    args.pick_count});
+                    args.pick_count, args.weights, slot_weights});
         middles.add({routed.hidden.data, routed.middle.rows, routed.middle, &plan.totals->slots});
     }
 
     for (bool gated : {true, false}) {
-        work all = work_for(args.count, tile_tokens);
+        work_with_trays all = work_for(args.count, tile_tokens);
         all.gated = gated;
         all.limit = args.limit;
         auto job_of = [&](const network &net, const expert &host, tensor output) {
@@ -215,14 +244,11 @@ void wide_experts(device *dev, const experts_args &args) {
             all.jobs[all.dense_jobs] = job_of(routed, {rising, rising, falling}, results);
             all.claimed = &plan.totals->claimed[gated];
             all.table = args.table;
-            all.pick_weights = args.weights;
+            all.slot_weights = slot_weights;
             all.plan = plan;
         }
-        if (!(knob("SKIP", 0) & (gated ? 1 : 4)))
-            convert_inputs(dev, gated ? inputs : middles);
-        if (!(knob("SKIP", 0) & (gated ? 2 : 8)))
-            run(dev, all, pairs ? parties * all.jobs[all.dense_jobs].row_tiles : 0);
+        convert_inputs(dev, gated ? inputs : middles);
+        run(dev, all, pairs ? parties * all.jobs[all.dense_jobs].row_tiles : 0);
     }
-    if (!(knob("SKIP", 0) & 16))
-        sum_visits(dev, args, plan, results);
+    sum_visits(dev, args, plan, results);
 }

@@ -2,7 +2,6 @@
 // their tokens. For dense jobs, only the last waits for the kernels before.
 #pragma once
 
-#include "cuda/attention/instructions.cuh"
 #include "cuda/products/wide_job.cuh"
 
 namespace wide {
@@ -10,6 +9,10 @@ namespace wide {
 // Dense tiles go down the weights a band of token tiles at a time, so that the tiles in progress
 // share both in L2.
 constexpr int BAND = 8;
+
+// Each round of dense tiles is dealt this many blocks further on, so that no block gets only the
+// dearest format.
+constexpr int TURN = 19;
 
 // The next tile is claimed this many stages before it is needed: any sooner, and a slow block would
 // hold work that an idle one could do.
@@ -77,14 +80,12 @@ __device__ __forceinline__ void prefetch_scales(const work &all, const tile &par
     int bytes =
         min(all.gated ? HALF_ROWS : TILE_ROWS, weight.rows - part.first_row) * row_bytes & ~15;
     for (int half = 0; weight.format == MATRIX_MXFP4 && bytes && half <= all.gated; half++)
-        prefetch_to_l2(part.scales[half] + part.first_row * row_bytes, bytes);
+        prefetch_bulk(part.scales[half] + part.first_row * row_bytes, bytes);
 }
 
 template <typename Size>
 __device__ __forceinline__ void list_tiles(const work &all, pipeline<Size> &line) {
     int lane = threadIdx.x % WARP, index = blockIdx.x / all.split, left_in_run = 0, before = 0;
-    if (all.split > 1)
-        arrive_in_cluster();
     ring_cursor<Size::TILE_SLOTS> cursor;
     for (int listed = 0;; listed++, before = cursor.slot, cursor.advance()) {
         tile &part = line.tiles[cursor.slot];
@@ -98,7 +99,8 @@ __device__ __forceinline__ void list_tiles(const work &all, pipeline<Size> &line
                 wait_for_inputs();
                 index = gridDim.x + atomicAdd(all.claimed, 1);
             } else if (listed) {
-                index += gridDim.x / all.split;
+                int clusters = gridDim.x / all.split;
+                index = listed * clusters + (index + TURN) % clusters;
             }
             describe(all, index, part);
             left_in_run = part.job == all.dense_jobs ? all.run - 1 : 0;
@@ -106,99 +108,105 @@ __device__ __forceinline__ void list_tiles(const work &all, pipeline<Size> &line
         __syncwarp();
         if (part.job < 0)
             break;
-        if (lane == 0 && !(all.knob & 8))
+        if (lane == 0) {
+            const job &task = all.jobs[part.job];
+            part.first_panel =
+                (part.first_row / task.group_rows * stages_of(task.weight) + part.first_stage) *
+                task.panels_per_stage;
             prefetch_scales(all, part);
+        }
         line.tile_full[cursor.slot].arrive();
         float *weights = line.pick_weights[cursor.slot];
         if (all.gated)
 #pragma unroll 2
             for (int token = lane; token < part.tokens; token += WARP)
                 weights[token] =
-                    part.job < all.dense_jobs
-                        ? 1
-                        : all.pick_weights[all.plan.pair_of_slot[part.first_token + token]];
+                    part.job < all.dense_jobs ? 1 : all.slot_weights[part.first_token + token];
         line.weights_full[cursor.slot].arrive();
         line.tile_wanted.wait(listed & 1);
     }
     line.tile_full[cursor.slot].arrive();
 
-    // These waits are the whole block's deadline.
+    if (all.split > 1) // with gather_sums
+        arrive_in_cluster();
+    // This warp's waits are the whole block's deadline.
     if (before != cursor.slot)
         line.tile_free[before].wait(cursor.parity ^ (before > cursor.slot));
     if (all.split > 1)
         wait_for_cluster();
 }
 
-// Calls use(tile, its job, its place in the ring) for each of the block's tiles.
-template <typename Size, typename Use>
-__device__ __forceinline__ void for_each_tile(const work &all, pipeline<Size> &line, Use use) {
-    for (ring_cursor<Size::TILE_SLOTS> cursor;; cursor.advance()) {
-        line.tile_full[cursor.slot].wait_watched(cursor.parity);
-        const tile &part = line.tiles[cursor.slot];
-        int job = __shfl_sync(ALL_LANES, part.job, 0);
-        if (job < 0)
-            return;
-        use(part, all.jobs[job], cursor);
-        release(line.tile_free[cursor.slot]);
-    }
-}
+// Fetches a tile's scales, stage by stage. MXFP4 has 8 bytes for each row. FP8 has the aligned word
+// that holds each half's.
+struct scale_fetcher {
+    matrix_format format;
+    const uint8_t *next[2];  // for this lane's first row of each half
+    int rows_left, row_step; // rows of the tile from this lane's on, and bytes to its next row
 
-// MXFP4 has 8 bytes of scales for each row. FP8 has the aligned word that holds each half's.
-__device__ __forceinline__ void fetch_scales(const work &all, const job &task, const tile &part,
-                                             int stage, uint32_t to) {
-    int lane = threadIdx.x % WARP;
-    if (task.weight.format == MATRIX_FP8 && lane < 2) {
-        uintptr_t address = reinterpret_cast<uintptr_t>(fp8_scales(task, part, lane) + stage);
-        copy_async<4>(to + 4 * lane, reinterpret_cast<const void *>(address & ~uintptr_t(3)));
-    } else if (task.weight.format == MATRIX_MXFP4) {
+    __device__ __forceinline__ scale_fetcher(const work &all, const job &task, const tile &part)
+        : format(task.weight.format) {
+        int lane = threadIdx.x % WARP, row_bytes = task.weight.cols / MXFP4_GROUP;
+        rows_left = all.gated ? TILE_ROWS : task.weight.rows - part.first_row - lane;
+        row_step = WARP * row_bytes;
+        for (int half = 0; half < 2; half++)
+            next[half] =
+                format == MATRIX_FP8
+                    ? fp8_scales(task, part, lane % 2)
+                    : part.scales[half] + 8 * part.first_stage +
+                          (part.first_row + (all.gated ? 0 : half * HALF_ROWS) + lane) * row_bytes;
+    }
+
+    __device__ __forceinline__ void fetch(uint32_t to) {
+        int lane = threadIdx.x % WARP;
+        if (format == MATRIX_FP8) {
+            if (lane < 2)
+                copy_async<4>(to + 4 * lane, next[0] - (uintptr_t)next[0] % 4);
+            next[0]++;
+        } else if (format == MATRIX_MXFP4) {
 #pragma unroll
-        for (int i = 0; i < TILE_ROWS / WARP; i++) {
-            int place = i * WARP + lane,
-                row = part.first_row + (all.gated ? place % HALF_ROWS : place);
-            uint32_t offset = min(row, task.weight.rows - 1) * (task.weight.cols / MXFP4_GROUP) +
-                              8 * (part.first_stage + stage);
-            copy_async<8>(to + 8 * place, part.scales[i * WARP / HALF_ROWS] + offset);
+            for (int i = 0; i < TILE_ROWS / WARP; i++)
+                if (i * WARP < rows_left)
+                    copy_async<8>(to + 8 * (i * WARP + lane), next[i / 2] + i % 2 * row_step);
+            next[0] += 8, next[1] += 8;
         }
     }
-}
+};
 
 template <typename Size>
 __device__ __forceinline__ void fetch_stages(const work &all, pipeline<Size> &line,
                                              uint32_t rings) {
-    int lane = threadIdx.x % WARP, ahead = all.stages_ahead;
-    uint64_t policy = all.read_once ? evict_first_policy() : evict_normal_policy();
     slot_cursor cursor;
+    if (int lane = threadIdx.x % WARP; lane < all.dense_jobs)
+        prefetch_map(&all.jobs[lane].weight_map);
     for_each_tile(all, line, [&](const tile &part, const job &task, auto) {
-        int second = !all.gated && (all.knob & 4 || part.first_row + HALF_ROWS < task.weight.rows)
-                         ? HALF_ROWS
-                         : 0;
-        auto half_box = [&](int half, int stage) {
-            return box{&task.weight_map, part.data[half], part.first_row + half * second,
-                       part.first_stage + stage};
-        };
-        for (int stage = 0; stage < part.stages; stage++, cursor.advance(all.stage_slots)) {
-            if (ahead && stage == all.stage_slots) {
-                for (int i = lane; i < 2 * min(ahead, part.stages - stage); i += WARP)
-                    prefetch_box(half_box(i % 2, stage + i / 2));
-                ahead = 0;
-            }
+        int row = uniform(part.first_row), first = uniform(part.first_stage),
+            end = first + uniform(part.stages);
+        // A box must have a row of the matrix.
+        int second_row = !all.gated && row + HALF_ROWS < task.weight.rows ? row + HALF_ROWS : row;
+        const uint8_t *data[] = {uniform(part.data[0]), uniform(part.data[1])};
+        // L2 fetches two stages at once, and MXFP4's are so far apart that it would drop the
+        // second.
+        uint64_t policy = all.read_once && task.weight.format != MATRIX_MXFP4
+                              ? evict_first_policy()
+                              : evict_normal_policy();
+        scale_fetcher scales(all, task, part);
+        for (int stage = first; stage < end; stage++, cursor.advance(all.stage_slots)) {
             uint32_t to = rings + stage_offset(cursor.slot);
             mbarrier &full = line.stage_full[cursor.slot];
             line.stage_free[cursor.slot].wait_watched(cursor.parity ^ 1);
-            if (stage == max(part.stages - NOTICE, 0) && lane == 0)
-                line.tile_wanted.arrive();
-            if (lane == 0) {
+            if (is_elected()) {
                 full.arrive_expecting(STAGE_SCALES);
-                copy_box(to, half_box(0, stage), full, policy);
-                copy_box(to + HALF_ROWS * LINE_BYTES, half_box(1, stage), full, policy);
+                copy_box(to, {&task.weight_map, data[0], row, stage}, full, policy);
+                copy_box(to + HALF_ROWS * LINE_BYTES,
+                         {&task.weight_map, data[1], second_row, stage}, full, policy);
+                if (stage == max(end - NOTICE, first))
+                    line.tile_wanted.arrive();
             }
-            fetch_scales(all, task, part, stage, to + STAGE_SCALES);
+            scales.fetch(to + STAGE_SCALES);
             full.arrive_after_copies();
         }
     });
-    TRACE(3);
-    commit_copies();
-    wait_for_copies<0>();
+    cursor.wait_for_last(line.stage_free, all.stage_slots);
 }
 
 // A thread's sums are of tokens 2 q, 2 q + 1, 2 q + 8 and 2 q + 9 of each 16, so their scales go
@@ -210,53 +218,45 @@ __device__ __forceinline__ int scale_place(int token) {
 template <typename Size>
 __device__ __forceinline__ void fetch_panels(const work &all, pipeline<Size> &line,
                                              uint32_t rings) {
-    constexpr int BOX_BYTES = Size::BOX_TOKENS * LINE_BYTES;
     int lane = threadIdx.x % WARP;
     uint64_t policy = evict_normal_policy();
     slot_cursor cursor;
     if (lane < all.dense_jobs)
         prefetch_map(&all.jobs[lane].input_map);
     wait_for_inputs();
-    TRACE(1);
-    int until = all.knob >> 8;
-    if (all.knob & 1)
-        start_next();
+    int until_next = 4; // panels: the next product's weights would delay the first ones
     for_each_tile(all, line, [&](const tile &part, const job &task, auto) {
-        int each = panels_per_stage(task), tokens = part.tokens;
-        int group = part.first_row / task.group_rows, boxes = CEIL_DIV(tokens, Size::BOX_TOKENS);
-        int first = (group * stages_of(task.weight) + part.first_stage) * each;
-        for (int panel = first, end = first + part.stages * each; panel < end; panel++) {
+        int tokens = uniform(part.tokens), first_token = uniform(part.first_token);
+        int first = uniform(part.first_panel),
+            end = first + uniform(part.stages) * task.panels_per_stage;
+        int box_tokens = task.box_tokens, fetched = (tokens + box_tokens - 1) & -box_tokens;
+        bool a8 = task.input.form != AS_BF16;
+        const float *scales =
+            task.input.scales + (size_t)first * task.input.rows + first_token + lane;
+        for (int panel = first; panel < end; panel++, scales += task.input.rows) {
             uint32_t to = rings + panel_offset(all, cursor.slot);
             mbarrier &full = line.panel_full[cursor.slot];
             line.panel_free[cursor.slot].wait_watched(cursor.parity ^ 1);
-            if (lane == 0) {
-                full.arrive_expecting(boxes * BOX_BYTES);
+            if (is_elected()) {
+                full.arrive_expecting(fetched * LINE_BYTES);
 #pragma unroll 1
-                for (int i = 0; i < boxes; i++)
-                    copy_box(to + i * BOX_BYTES,
-                             {&task.input_map, task.input.data,
-                              part.first_token + i * Size::BOX_TOKENS, panel},
-                             full, policy);
+                for (int token = 0; token < tokens; token += box_tokens)
+                    copy_box(to + token * LINE_BYTES,
+                             {&task.input_map, nullptr, first_token + token, panel}, full, policy);
             }
-            if (task.input.form != AS_BF16) {
-                const float *scales =
-                    task.input.scales + (size_t)panel * task.input.rows + part.first_token + lane;
-                to += all.tile_tokens * LINE_BYTES + 4 * scale_place(lane);
+            to += all.tile_tokens * LINE_BYTES + 4 * scale_place(lane);
 #pragma unroll
-                for (int token = 0; token < Size::TOKENS; token += WARP)
-                    if (token + lane < tokens)
-                        copy_async<4>(to + 4 * token, scales + token);
-            }
+            for (int token = 0; token < Size::TOKENS; token += WARP)
+                if (a8 && token + lane < tokens)
+                    copy_async<4>(to + 4 * token, scales + token);
             full.arrive_after_copies();
             cursor.advance(all.panel_slots);
-            if (--until == 0)
+            if (--until_next == 0)
                 start_next();
         }
     });
-    // Only now, so that the next product's first weights travel while memory would be idle.
     start_next();
-    commit_copies();
-    wait_for_copies<0>();
+    cursor.wait_for_last(line.panel_free, all.panel_slots);
 }
 
 } // namespace wide

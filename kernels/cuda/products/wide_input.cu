@@ -6,7 +6,7 @@ namespace wide {
 
 // A warp converts a span of one row. Four lanes hold a group: lane s has its columns 32 q + 8 s +
 // (0..7) as piece q.
-constexpr int WARPS = 4, PIECES = 4, SPAN = WARP * PIECES * 8;
+constexpr int WARPS = 4, THREADS = WARPS * WARP, PIECES = 4, SPAN = WARP * PIECES * 8;
 
 static __device__ float inverse_rms(const uint4 *row, int width, float epsilon) {
     float squares = 0;
@@ -40,43 +40,49 @@ static __device__ float group_scale(const uint4 (&pieces)[PIECES]) {
     return e4m3_group_scale(warp_max<4>(fmaxf(pair.x, pair.y)));
 }
 
-// Grid: (rows, then conversions) by spans.
-static __global__ void __launch_bounds__(WARPS *WARP)
+// Blocks take the conversions in turn. A simple list is one conversion to A8, with no norm and no
+// slots; its blocks have so few registers that one fits beside two products.
+template <bool Simple>
+static __global__ void __launch_bounds__(THREADS, Simple ? 16 : 9)
     convert_kernel(const __grid_constant__ conversions list) {
     start_next();
-    const conversion &item = list.items[blockIdx.x % list.count];
+    int count = Simple ? 1 : list.count;
+    const conversion &item = list.items[blockIdx.x % count];
     const staged_input &target = item.target;
+    const float *gain = Simple ? nullptr : list.norm_gain;
+    const int *slots = Simple ? nullptr : item.slots;
+    input_form form = Simple ? AS_A8 : target.form;
     int lane = threadIdx.x % WARP, spans = CEIL_DIV(target.width, SPAN);
-    int task = blockIdx.x / list.count * WARPS + threadIdx.x / WARP, row = task / spans;
+    int task = blockIdx.x / count * WARPS + threadIdx.x / WARP, row = task / spans;
     int group = task % spans * (SPAN / A8_GROUP) + lane / 4, first = group * 16 + lane % 4;
     auto exists = [&](int q) { return first + 4 * q < target.width / 8; };
-    if (list.norm_gain && exists(0))
-        prefetch_l2(list.norm_gain + group * A8_GROUP + lane % 4 * 32 * exists(2));
+    if (gain && exists(0))
+        prefetch_l2(gain + group * A8_GROUP + lane % 4 * 32 * exists(2));
     wait_for_inputs();
     if (row >= (item.live_count ? *item.live_count : item.count))
         return;
-    int own_slot = !item.slots          ? row
-                   : lane < item.copies ? item.slots[row * item.copies + lane]
-                                        : -1;
+    int own_slot = !slots ? row : lane < item.copies ? slots[row * item.copies + lane] : -1;
 
     const uint4 *source = static_cast<const uint4 *>(item.source) + (size_t)row * target.width / 8;
     uint4 pieces[PIECES];
 #pragma unroll
     for (int q = 0; q < PIECES; q++)
         pieces[q] = exists(q) ? source[first + 4 * q] : uint4{};
-    if (list.norm_gain) {
+    if (slots && task % spans == 0 && own_slot >= 0)
+        item.slot_weights[own_slot] = item.weights[row * item.copies + lane];
+    if (gain) {
         float factor = inverse_rms(source, target.width, list.norm_epsilon);
 #pragma unroll
         for (int q = 0; q < PIECES; q++) {
-            const float4 *gain =
-                reinterpret_cast<const float4 *>(list.norm_gain) + exists(q) * 2 * (first + 4 * q);
-            uint2 low = normed({pieces[q].x, pieces[q].y}, factor, gain[0]),
-                  high = normed({pieces[q].z, pieces[q].w}, factor, gain[1]);
+            const float4 *gains =
+                reinterpret_cast<const float4 *>(gain) + exists(q) * 2 * (first + 4 * q);
+            uint2 low = normed({pieces[q].x, pieces[q].y}, factor, gains[0]),
+                  high = normed({pieces[q].z, pieces[q].w}, factor, gains[1]);
             pieces[q] = {low.x, low.y, high.x, high.y};
         }
     }
     float scale = 0;
-    if (target.form != AS_BF16) {
+    if (form != AS_BF16) {
         scale = group_scale(pieces);
         float inverse = __uint_as_float(0x7f000000u - __float_as_uint(scale));
 #pragma unroll
@@ -84,25 +90,25 @@ static __global__ void __launch_bounds__(WARPS *WARP)
             x = {quantised({x.x, x.y}, inverse), quantised({x.z, x.w}, inverse)};
     }
 
-    for (int copy = 0; copy < item.copies; copy++) {
+    for (int copy = 0; copy < (slots ? item.copies : 1); copy++) {
         int slot = __shfl_sync(ALL_LANES, own_slot, copy);
         if (slot < 0 || !exists(0))
             continue;
         size_t start = (size_t)slot * target.width / 8;
-        if (target.form == AS_A8_FOR_MXFP4) {
+        if (form == AS_A8_FOR_MXFP4) {
             uint4 *to = static_cast<uint4 *>(target.data) + start / 2 + group * 8 + lane % 4 * 2;
             to[0] = {pieces[0].x, pieces[1].x, pieces[2].x, pieces[3].x};
             to[1] = {pieces[0].y, pieces[1].y, pieces[2].y, pieces[3].y};
         }
 #pragma unroll
         for (int q = 0; q < PIECES; q++) {
-            if (target.form == AS_A8)
+            if (form == AS_A8)
                 static_cast<uint2 *>(target.data)[start + first + 4 * q] = {pieces[q].x,
                                                                             pieces[q].y};
-            else if (target.form == AS_BF16 && exists(q))
+            else if (form == AS_BF16 && exists(q))
                 static_cast<uint4 *>(target.data)[start + first + 4 * q] = pieces[q];
         }
-        if (target.form != AS_BF16 && lane % 4 == 0)
+        if (form != AS_BF16 && lane % 4 == 0)
             target.scales[(size_t)group * target.rows + slot] = scale;
     }
 }
@@ -111,7 +117,10 @@ void convert_inputs(device *dev, const conversions &list) {
     int tasks = 0;
     for (int i = 0; i < list.count; i++)
         tasks = MAX(tasks, list.items[i].count * CEIL_DIV(list.items[i].target.width, SPAN));
-    launch(dev, convert_kernel, {CEIL_DIV(tasks, WARPS) * list.count, WARPS * WARP}, list);
+    bool simple = list.count == 1 && !list.norm_gain && !list.items[0].slots &&
+                  list.items[0].target.form == AS_A8;
+    launch(dev, simple ? convert_kernel<true> : convert_kernel<false>,
+           {CEIL_DIV(tasks, WARPS) * list.count, THREADS}, list);
 }
 
 } // namespace wide

@@ -47,6 +47,9 @@ struct conversion {
     // If set, a row goes to each of its `copies` slots that is not negative.
     const int *slots = nullptr;
     int copies = 1;
+    // With slots, each row's weights go there too.
+    const float *weights = nullptr;
+    float *slot_weights = nullptr;
 };
 
 struct conversions {

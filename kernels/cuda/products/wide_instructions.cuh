@@ -20,6 +20,8 @@ namespace wide {
             MULTIPLY_AS("m64n" #n "k16.f32.bf16.bf16", operands, add_operand, ", 0", __VA_ARGS__); \
     } while (0)
 
+constexpr int WIDEST_STEP = 64; // tokens; it reaches the full rate
+
 // The description of a later token and step; the low word alone changes.
 __device__ __forceinline__ uint64_t moved(uint64_t tokens, int token, int step) {
     return tokens >> 32 << 32 | (uint32_t)tokens + (token * 128 + 32 * step) / 16;

@@ -11,37 +11,36 @@
 #include "cuda/products/wide_input.cuh"
 #include "cuda/warpgroup.cuh"
 
+#include <type_traits>
+
 // For a large lambda: sums must stay in registers, and a call would make wgmma synchronous.
 #define INLINED __attribute__((always_inline))
 
-#define TRACE(i)                                                                                   \
-    do {                                                                                           \
-        if (all.trace) {                                                                           \
-            uint64_t now;                                                                          \
-            asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));                                 \
-            all.trace[blockIdx.x * 8 + (i)] = now;                                                 \
-        }                                                                                          \
-    } while (0)
 namespace wide {
 
 constexpr int TILE_ROWS = 128, HALF_ROWS = TILE_ROWS / 2; // gated: half are gate and half are up
 constexpr int SCALE_BYTES = 1024, STAGE_SCALES = TILE_ROWS * LINE_BYTES,
               STAGE_BYTES = STAGE_SCALES + SCALE_BYTES;
+// A tray is TRAY_BOXES boxes of outputs: all the lines of a tile, for as many tokens as fit.
+constexpr int TRAYS = 2, TRAY_BOXES = 4, BOX_TOKENS = 32, BOX_BYTES = BOX_TOKENS * LINE_BYTES,
+              TRAY_BYTES = TRAY_BOXES * BOX_BYTES;
 constexpr int MOST_SLOTS = 8;
 constexpr int MULTIPLIERS = 2 * WARPGROUP, MULTIPLIER_WARPS = MULTIPLIERS / WARP,
               BLOCK_THREADS = MULTIPLIERS + WARPGROUP;
 
 // The two kernels. Short tiles are bound by memory, and two blocks fit on an SM.
 struct short_tiles {
-    static constexpr int TOKENS = 64, BOX_TOKENS = 16, BLOCKS = 2, TILE_SLOTS = 6;
+    static constexpr int TOKENS = 64, LEAST_TOKENS = 16, BLOCKS = 2, TILE_SLOTS = 6;
     static constexpr int FETCHER_REGISTERS = 32, MULTIPLIER_REGISTERS = 104;
     static constexpr int RING_BYTES = 104 << 10;
+    static constexpr bool HAS_TRAYS = false;
 };
 
 struct long_tiles {
-    static constexpr int TOKENS = 256, BOX_TOKENS = 32, BLOCKS = 1, TILE_SLOTS = 3;
+    static constexpr int TOKENS = 256, LEAST_TOKENS = 32, BLOCKS = 1, TILE_SLOTS = 3;
     static constexpr int FETCHER_REGISTERS = 24, MULTIPLIER_REGISTERS = 240;
     static constexpr int RING_BYTES = 220 << 10;
+    static constexpr bool HAS_TRAYS = true; // they end the rings' memory, if a job uses them
 };
 
 struct job {
@@ -51,7 +50,10 @@ struct job {
     tensor output;
     int group_rows; // that share a run of input columns
     int row_tiles;
-    bool paired; // two neighbouring outputs can be stored as one
+    int panels_per_stage;
+    int box_tokens; // a power of two
+    bool by_tray;   // the output leaves through trays, if not straight from registers
+    bool paired;    // two neighbouring outputs can be stored as one
 };
 
 // Tiles are numbered through the dense jobs, and then through the parties of the routed job.
@@ -63,23 +65,28 @@ struct work {
     float limit;
     int split; // blocks of a cluster, which share the columns of one tile
     int stage_slots, panel_slots;
-    int stages_ahead; // asked of L2 while the ring waits for the first panel
-    int knob;
-    uint64_t *trace;
     bool read_once; // the weights, mostly
     // If set, jobs[dense_jobs] is routed, and blocks claim their later tiles by counting here.
     int *claimed;
     int run; // of a party's tiles, claimed together
     const expert *table;
-    const float *pick_weights;
+    const float *slot_weights;
     visit_plan plan;
     job jobs[LINEAR_MAX_PRODUCTS];
 };
 
+// Apart, so that short tiles are launched without them.
+struct work_with_trays : work {
+    CUtensorMap output_maps[LINEAR_MAX_PRODUCTS];
+};
+
+template <typename Size>
+using work_of = std::conditional_t<Size::HAS_TRAYS, work_with_trays, work>;
+
 struct tile {
     int job; // negative after the last tile
     int first_row, first_token, tokens;
-    int first_stage, stages;
+    int first_stage, stages, first_panel;
     const uint8_t *data[2], *scales[2]; // the matrix of each half
 };
 
@@ -89,6 +96,7 @@ struct pipeline {
     mbarrier weights_full[Size::TILE_SLOTS], tile_wanted;
     mbarrier stage_full[MOST_SLOTS], stage_free[MOST_SLOTS];
     mbarrier panel_full[MOST_SLOTS], panel_free[MOST_SLOTS];
+    mbarrier tray_full[TRAYS], tray_free[TRAYS];
     mailbox partial_sums;
     tile tiles[Size::TILE_SLOTS];
     float pick_weights[Size::TILE_SLOTS][Size::TOKENS];
@@ -104,6 +112,11 @@ struct slot_cursor {
             slot = 0;
             parity ^= 1;
         }
+    }
+
+    // Until the slot before this one is free again: a warp outlives its copies.
+    __device__ __forceinline__ void wait_for_last(mbarrier *slot_free, int slots) const {
+        slot_free[(slot ? slot : slots) - 1].wait_watched(parity ^ !slot);
     }
 };
 
@@ -124,26 +137,36 @@ __device__ __forceinline__ int panel_offset(const work &all, int slot) {
     return stage_offset(all.stage_slots) + slot * panel_bytes(all.tile_tokens);
 }
 
-__device__ __forceinline__ int panels_per_stage(const job &task) {
-    int columns = LINE_BYTES * 2 / format_bytes(task.weight.format, 2);
-    return columns / (task.input.form == AS_BF16 ? LINE_BYTES / 2 : LINE_BYTES);
-}
-
 // Where the scale of a half's first stage is, in an FP8 matrix.
 __device__ __forceinline__ const uint8_t *fp8_scales(const job &task, const tile &part, int half) {
     return part.scales[half] + part.first_row / FP8_TILE * (task.weight.cols / FP8_TILE) +
            part.first_stage;
 }
 
-// Each warp frees a slot once, when all its lanes have read it.
-__device__ __forceinline__ void release(mbarrier &slot_free) {
-    __syncwarp();
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; "
-                 "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&slot_free))
-                 : "memory");
+// A value that all lanes share, as one that the compiler can keep in a uniform register.
+__device__ __forceinline__ int uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
+__device__ __forceinline__ const uint8_t *uniform(const uint8_t *value) {
+    return reinterpret_cast<const uint8_t *>(__shfl_sync(ALL_LANES, (uintptr_t)value, 0));
+}
+
+// Calls use(tile, its job, its place in the ring) for each of the block's tiles.
+template <typename Size, typename Use>
+__device__ __forceinline__ void for_each_tile(const work &all, pipeline<Size> &line, Use use) {
+    for (ring_cursor<Size::TILE_SLOTS> cursor;; cursor.advance()) {
+        line.tile_full[cursor.slot].wait_watched(cursor.parity);
+        const tile &part = line.tiles[cursor.slot];
+        int job = uniform(part.job);
+        if (job < 0)
+            return;
+        use(part, all.jobs[job], cursor);
+        line.tile_free[cursor.slot].arrive();
+    }
 }
 
 template <typename Size>
-void launch_tiles(device *dev, const work &all, int blocks);
+void launch_tiles(device *dev, const work_with_trays &all, int blocks);
 
 } // namespace wide

@@ -1,5 +1,5 @@
-// Products of more than eight rows. A block works through its tiles as a pipeline: three warps
-// fetch (wide_fetch.cuh), and two warpgroups multiply and store.
+// Products of more than a few rows. A block works through its tiles as a pipeline: three warps
+// fetch (wide_fetch.cuh), two warpgroups multiply, and one warp may store (wide_trays.cuh).
 //
 // The weights are on wgmma's 64-row side and pass through registers, where any format can be
 // converted. The tokens are on the side whose width is free, so a tile costs what its tokens need.
@@ -7,70 +7,69 @@
 
 #include "cuda/products/wide_fetch.cuh"
 #include "cuda/products/wide_multiply.cuh"
-#include "cuda/products/wide_store.cuh"
+#include "cuda/products/wide_trays.cuh"
 
 namespace wide {
 
 // Sums that wgmma adds to are confined to some registers, and A8's need all the others. So each
-// kind has its own copy of what follows them.
+// kind has its own copy of what follows them. Long tiles fit with nothing to spare: after a change,
+// check with `-Xptxas -v` that nothing spills and no wgmma is serialised.
 template <bool A8, typename Size>
 __device__ __forceinline__ void compute_tile(multiplier<Size> &source, const tile &part,
                                              const job &task, ring_cursor<Size::TILE_SLOTS> place,
-                                             uint8_t *rings) {
+                                             uint8_t *rings, ring_cursor<TRAYS> &trays) {
     const work &all = source.all;
     float sums[Size::TOKENS / 2] = {};
     source.template multiply<A8>(part, task, sums);
-    TRACE(4);
     if (all.split > 1 &&
         !gather_sums(all.split, part.tokens, source.line.partial_sums, rings, sums))
         return;
-    if (all.knob & 2)
-        return;
-    if (all.gated) {
+    if (all.gated)
         source.line.weights_full[place.slot].wait_watched(place.parity);
-        store_gated(part, task, all.limit, source.line.pick_weights[place.slot], sums);
-    } else {
+    const float *pick_weights = source.line.pick_weights[place.slot];
+    if (Size::HAS_TRAYS && task.by_tray)
+        fill_trays(all, source.line, part, task, pick_weights, rings, trays, sums);
+    else if (all.gated)
+        store_gated(part, task, all.limit, pick_weights, sums);
+    else
         store_products(part, task, sums);
-    }
 }
 
 template <typename Size>
 __device__ __forceinline__ void multiply_tiles(const work &all, pipeline<Size> &line,
                                                uint8_t *rings) {
     multiplier<Size> source = {all, line, rings};
+    ring_cursor<TRAYS> trays;
     wait_for_inputs();
-    if (all.trace) {
-        line.tile_full[0].wait_watched(0);
-        if (__shfl_sync(ALL_LANES, line.tiles[0].job, 0) >= 0)
-            line.panel_full[0].wait_watched(0);
-        TRACE(2);
-    }
+    source.give_first_turn();
     for_each_tile(all, line, [&](const tile &part, const job &task, auto place) INLINED {
         if (task.input.form == AS_BF16)
-            compute_tile<false>(source, part, task, place, rings);
+            compute_tile<false>(source, part, task, place, rings, trays);
         else
-            compute_tile<true>(source, part, task, place, rings);
+            compute_tile<true>(source, part, task, place, rings, trays);
     });
-    TRACE(5);
 }
 
 template <typename Size>
 __global__ void __launch_bounds__(BLOCK_THREADS, Size::BLOCKS)
-    kernel(const __grid_constant__ work all) {
+    kernel(const __grid_constant__ work_of<Size> all) {
     extern __shared__ __align__(1024) uint8_t rings[];
     __shared__ pipeline<Size> line;
     if (int i = threadIdx.x; i < MOST_SLOTS) {
         line.stage_full[i].init(1 + WARP); // the boxes, and each lane's scales
         line.panel_full[i].init(1 + WARP);
-        line.stage_free[i].init(MULTIPLIER_WARPS);
-        line.panel_free[i].init(MULTIPLIER_WARPS);
+        line.stage_free[i].init(MULTIPLIERS);
+        line.panel_free[i].init(MULTIPLIERS);
         if (i == 0)
             line.tile_wanted.init(1);
-        TRACE(0);
+        if (i < TRAYS) {
+            line.tray_full[i].init(MULTIPLIERS);
+            line.tray_free[i].init(1);
+        }
         if (i < Size::TILE_SLOTS) {
             line.weights_full[i].init(WARP);
             line.tile_full[i].init(WARP);
-            line.tile_free[i].init(MULTIPLIER_WARPS + 2);
+            line.tile_free[i].init(MULTIPLIERS + (2 + Size::HAS_TRAYS) * WARP);
         }
         publish_barriers();
     } else if (i >= WARP && i <= WARP + LAST_TABLE) {
@@ -78,7 +77,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, Size::BLOCKS)
     }
     __syncthreads();
 
-    int role = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0) - MULTIPLIER_WARPS;
+    int role = uniform(threadIdx.x / WARP) - MULTIPLIER_WARPS;
     if (role < 0) {
         raise_registers<Size::MULTIPLIER_REGISTERS>();
         multiply_tiles(all, line, rings);
@@ -90,13 +89,15 @@ __global__ void __launch_bounds__(BLOCK_THREADS, Size::BLOCKS)
             fetch_stages(all, line, shared_address(rings));
         else if (role == 2)
             fetch_panels(all, line, shared_address(rings));
-        else if (int lane = threadIdx.x % WARP; lane < all.dense_jobs)
-            prefetch_map(&all.jobs[lane].weight_map);
+        else if constexpr (Size::HAS_TRAYS)
+            empty_trays(all, line, rings);
+        if (role != 0 && all.split > 1) // with gather_sums
+            sync_cluster();
     }
 }
 
 template <typename Size>
-void launch_tiles(device *dev, const work &all, int blocks) {
+void launch_tiles(device *dev, const work_with_trays &all, int blocks) {
     launch(dev, kernel<Size>, {blocks, BLOCK_THREADS, Size::RING_BYTES, (unsigned)all.split}, all);
 }
 

@@ -1,4 +1,4 @@
 // Each size of tile has a file, so that they compile side by side.
 #include "cuda/products/wide_kernel.cuh"
 
-template void wide::launch_tiles<wide::long_tiles>(device *, const work &, int);
+template void wide::launch_tiles<wide::long_tiles>(device *, const work_with_trays &, int);

@@ -4,8 +4,6 @@
 #include "cuda/products/wide_instructions.cuh"
 #include "cuda/products/wide_weights.cuh"
 
-#include <type_traits>
-
 namespace wide {
 
 // Calls use(std::integral_constant) for Begin, Begin + Step, ... below End.
@@ -25,14 +23,31 @@ struct multiplier {
     pipeline<Size> &line;
     const uint8_t *rings;
     slot_cursor stages, panels;
+    int group = warpgroup_index();
+
+    // With A8 the warpgroups take turns, so that one converts weights while the other multiplies.
+    __device__ __forceinline__ void wait_for_turn() {
+        wait_at(1 + group, MULTIPLIERS);
+    }
+
+    __device__ __forceinline__ void end_turn() {
+        arrive_at(2 - group, MULTIPLIERS);
+    }
+
+    __device__ __forceinline__ void give_first_turn() {
+        if (Size::TOKENS > WIDEST_STEP && group)
+            end_turn();
+    }
 
     __device__ __forceinline__ const uint8_t *next_stage() {
         line.stage_full[stages.slot].wait_watched(stages.parity);
         return rings + stage_offset(stages.slot);
     }
 
+    // Only once wgmma has the stage's last weights, or the slot's next copy could overtake the
+    // loads.
     __device__ __forceinline__ void end_stage() {
-        release(line.stage_free[stages.slot]);
+        line.stage_free[stages.slot].arrive();
         stages.advance(all.stage_slots);
     }
 
@@ -42,7 +57,7 @@ struct multiplier {
     }
 
     __device__ __forceinline__ void end_panel() {
-        release(line.panel_free[panels.slot]);
+        line.panel_free[panels.slot].arrive();
         panels.advance(all.panel_slots);
     }
 
@@ -53,31 +68,47 @@ struct multiplier {
             sums[i] *= i & 2 ? second : first;
     }
 
-    template <int Tokens>
-    __device__ __forceinline__ void add_bf16_panel(fragments &a, tile_sums &sums) {
-        uint64_t tokens = describe_swizzled(shared_address(next_panel()));
+    // Each panel's weights come from load(its index, fragments) while the one before is multiplied.
+    template <int Tokens, int PanelsPerStage, typename Load>
+    __device__ __forceinline__ void add_bf16_panels(int count, tile_sums &sums, Load load) {
+        constexpr int CHUNK = MIN(Tokens, WIDEST_STEP);
+        fragments a, next;
+        uint32_t zero = all.count < 0; // a plain copy would share `next`'s registers with wgmma
+        load(0, next);
+#pragma unroll 1
+        for (int index = 1; index <= count; index++) {
+            uint64_t tokens = describe_swizzled(shared_address(next_panel()));
 #pragma unroll
-        for (uint4 &step : a)
-            pin(step);
-        begin_multiplying();
+            for (int step = 0; step < STEPS; step++) {
+                a[step] = {next[step].x ^ zero, next[step].y ^ zero, next[step].z ^ zero,
+                           next[step].w ^ zero};
+                pin(a[step]);
+            }
+            begin_multiplying();
 #pragma unroll
-        for (int step = 0; step < STEPS; step++)
-            unrolled<0, Tokens, 64>([&](auto at) INLINED {
-                constexpr int AT = at.value;
-                multiply_step<false, MIN(Tokens - AT, 64)>(sums + AT / 2, a[step],
-                                                           moved(tokens, AT, step), true);
-            });
-        finish_multiplying();
-        pin(sums);
-        end_panel();
+            for (int step = 0; step < STEPS; step++)
+#pragma unroll
+                for (int token = 0; token < Tokens; token += CHUNK)
+                    multiply_step<false, CHUNK>(sums + token / 2, a[step],
+                                                moved(tokens, token, step), true);
+            commit_products();
+            if (index % PanelsPerStage == 0)
+                end_stage();
+            if (index < count)
+                load(index, next);
+            wait_for_products<0>();
+            pin(sums);
+            end_panel();
+        }
     }
 
     // A panel is one group of A8. Its products are added to the sums outside the tensor cores,
     // times weigh(the token's scale, which row), a chunk of tokens at a time while the next is
     // multiplied.
-    template <int Tokens, typename Weigh>
+    template <int Tokens, bool EndsStage, typename Weigh>
     __device__ __forceinline__ void add_a8_panel(fragments &a, tile_sums &sums, Weigh weigh) {
-        constexpr int CHUNK = MIN(64, Tokens);
+        constexpr int CHUNK = MIN(Tokens, WIDEST_STEP);
+        constexpr bool TAKE_TURNS = Tokens > WIDEST_STEP;
         const uint8_t *panel = next_panel();
         uint64_t tokens = describe_swizzled(shared_address(panel));
         const float4 *scales =
@@ -97,28 +128,34 @@ struct multiplier {
 #pragma unroll
                 for (float &product : chunk)
                     asm volatile("" : "=f"(product)::"memory"); // has no value yet
+            if constexpr (TAKE_TURNS && AT == 0)
+                wait_for_turn();
             begin_multiplying();
 #pragma unroll
             for (int step = 0; step < STEPS; step++)
                 multiply_step<true, MIN(Tokens - AT, CHUNK)>(
                     chunk, a[step], moved(tokens, AT, step), step > 0 || keep);
             commit_products();
+            if constexpr (TAKE_TURNS && AT + CHUNK >= Tokens)
+                end_turn();
         };
         begin(std::integral_constant<int, 0>{});
+        if constexpr (EndsStage)
+            end_stage();
         unrolled<0, Tokens, CHUNK>([&](auto at) INLINED {
             constexpr int AT = at.value, COUNT = MIN(Tokens - AT, CHUNK);
             constexpr bool MORE = AT + CHUNK < Tokens;
+            float4 loaded[COUNT / 16];
+#pragma unroll
+            for (int i = 0; i < COUNT / 16; i++)
+                loaded[i] = scales[AT / 4 + 4 * i];
             if constexpr (MORE)
                 begin(std::integral_constant<int, AT + CHUNK>{});
-            float4 loaded[COUNT / 16];
-            loaded[0] = scales[AT / 4];
             wait_for_products<MORE>();
             float(&chunk)[CHUNK / 2] = products[AT / CHUNK % 2];
             pin(chunk);
 #pragma unroll
             for (int i = 0; i < COUNT / 2; i++) {
-                if (i && i % 8 == 0)
-                    loaded[i / 8] = scales[AT / 4 + i / 2];
                 float4 four = loaded[i / 8];
                 float scale = i & 4 ? (i & 1 ? four.w : four.z) : (i & 1 ? four.y : four.x);
                 sums[AT / 2 + i] = fmaf(chunk[i], weigh(scale, i >> 1 & 1), sums[AT / 2 + i]);
@@ -130,13 +167,8 @@ struct multiplier {
     template <int Tokens>
     __device__ __forceinline__ void bf16_by_bf16(int stage_count, tile_sums &sums) {
         direct_loader loader(all.gated);
-#pragma unroll 1
-        for (int index = 0; index < stage_count; index++) {
-            fragments a;
-            loader.load(next_stage(), a);
-            end_stage();
-            add_bf16_panel<Tokens>(a, sums);
-        }
+        add_bf16_panels<Tokens, 1>(
+            stage_count, sums, [&](int, fragments &a) INLINED { loader.load(next_stage(), a); });
     }
 
     template <int Tokens, matrix_format Format>
@@ -144,19 +176,15 @@ struct multiplier {
                                                    tile_sums &sums) {
         constexpr int PANELS = Format == MATRIX_FP8 ? 2 : 4;
         widening_loader<Format> loader(all.gated);
-#pragma unroll 1
-        for (int index = 0; index < stage_count; index++) {
-            const uint8_t *stage = next_stage();
-            uint2 scales = {reader.code(stage, index, 0), reader.code(stage, index, 1)};
-#pragma unroll 1
-            for (int panel = 0; panel < PANELS; panel++) {
-                fragments a;
-                loader.load(stage, panel, scales, a);
-                if (panel == PANELS - 1)
-                    end_stage();
-                add_bf16_panel<Tokens>(a, sums);
-            }
-        }
+        add_bf16_panels<Tokens, PANELS>(
+            PANELS * stage_count, sums, [&](unsigned index, fragments &a) INLINED {
+                const uint8_t *stage =
+                    index % PANELS ? rings + stage_offset(stages.slot) : next_stage();
+                loader.load(
+                    stage, index % PANELS,
+                    {reader.code(stage, index / PANELS, 0), reader.code(stage, index / PANELS, 1)},
+                    a);
+            });
         scale_rows<Tokens>(sums, loader.SCALED_DOWN, loader.SCALED_DOWN);
     }
 
@@ -171,8 +199,7 @@ struct multiplier {
             loader.load(stage, a);
             float first = e8m0_decode(reader.code(stage, index, 0)),
                   second = Gated ? e8m0_decode(reader.code(stage, index, 1)) : first;
-            end_stage();
-            add_a8_panel<Tokens>(
+            add_a8_panel<Tokens, true>(
                 a, sums, [&](float scale, int which) { return scale * (which ? second : first); });
         }
     }
@@ -187,9 +214,9 @@ struct multiplier {
             loader.load(stage, panel % 2, line.e2m1_tables, a, [&](float first, float second) {
                 scale_rows<Tokens>(sums, first, second);
             });
+            add_a8_panel<Tokens, false>(a, sums, [](float scale, int) { return scale; });
             if (panel % 2)
                 end_stage();
-            add_a8_panel<Tokens>(a, sums, [](float scale, int) { return scale; });
         }
         scale_rows<Tokens>(sums, loader.unit(0), loader.unit(1));
     }
@@ -209,9 +236,8 @@ struct multiplier {
     // Routed experts, whose tiles are seldom full, have the most widths to choose from.
     template <bool A8>
     __device__ __forceinline__ void multiply(const tile &part, const job &task, tile_sums &sums) {
-        constexpr int FINE = Size::BOX_TOKENS, COARSE = Size::TOKENS / 4;
-        int tokens = __shfl_sync(ALL_LANES, part.tokens, 0),
-            count = __shfl_sync(ALL_LANES, part.stages, 0);
+        constexpr int FINE = Size::LEAST_TOKENS, COARSE = Size::TOKENS / 4;
+        int tokens = uniform(part.tokens), count = uniform(part.stages);
         fp8_scale_reader reader(task, part);
         matrix_format format = task.weight.format;
         if constexpr (A8) {

@@ -10,13 +10,13 @@ namespace wide {
 template <int Count>
 __device__ __forceinline__ bool gather_sums(int split, int tokens, mailbox &arrivals,
                                             uint8_t *rings, float (&sums)[Count]) {
-    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), own = blockIdx.x % split,
-        home = warp % split;
+    int warp = uniform(threadIdx.x / WARP), own = blockIdx.x % split, home = warp % split;
     int runs = CEIL_DIV(tokens, 8), senders = split - 1;
     if (threadIdx.x == 0)
         arrivals.open(CEIL_DIV(MULTIPLIER_WARPS - own, split) * senders * runs * WARP *
                       sizeof(float4));
-    sync_cluster();
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); // the mailbox has its own fence
+    wait_for_cluster();
     float4 *inbox = reinterpret_cast<float4 *>(rings) + warp / split * senders * runs * WARP +
                     threadIdx.x % WARP;
     if (own != home) {
@@ -60,14 +60,26 @@ __device__ __forceinline__ void for_each_token(const tile &part, tensor output, 
     }
 }
 
+__device__ __forceinline__ uint16_t hidden_value(float gate, float up, float limit, float weight) {
+    float2 x = clamp_gate_and_up(gate, up, limit);
+    return pack_bf16(__fdividef(x.x, 1 + __expf(-x.x)) * x.y * weight, 0);
+}
+
+// A thread's two outputs, in the order of their columns.
+__device__ __forceinline__ float2 f32_pair(float first, float second, bool swapped) {
+    return swapped ? float2{second, first} : float2{first, second};
+}
+
+__device__ __forceinline__ uint32_t bf16_pair(float first, float second, bool swapped) {
+    return permute_bytes(pack_bf16(first, second), 0, swapped ? 0x1032 : 0x3210);
+}
+
 template <int Count>
 __device__ __forceinline__ void store_gated(const tile &part, const job &task, float limit,
                                             const float *pick_weights, const float (&sums)[Count]) {
     for_each_token<uint16_t>(part, task.output, part.first_row + own_row(true, 0), sums,
                              [&](uint16_t *to, float gate, float up, int token) {
-                                 float2 x = clamp_gate_and_up(gate, up, limit);
-                                 float hidden = __fdividef(x.x, 1 + __expf(-x.x)) * x.y;
-                                 *to = pack_bf16(hidden * pick_weights[token], 0);
+                                 *to = hidden_value(gate, up, limit, pick_weights[token]);
                              });
 }
 
@@ -79,16 +91,15 @@ __device__ __forceinline__ void store_products(const tile &part, const job &task
     if (left <= 0)
         return;
     if (task.paired && f32) {
-        for_each_token<float>(
-            part, task.output, column, sums, [&](float *to, float a, float b, int) {
-                *reinterpret_cast<float2 *>(to) = swapped ? float2{b, a} : float2{a, b};
-            });
+        for_each_token<float>(part, task.output, column, sums,
+                              [&](float *to, float a, float b, int) {
+                                  *reinterpret_cast<float2 *>(to) = f32_pair(a, b, swapped);
+                              });
     } else if (task.paired) {
-        for_each_token<uint16_t>(
-            part, task.output, column, sums, [&](uint16_t *to, float a, float b, int) {
-                *reinterpret_cast<uint32_t *>(to) =
-                    permute_bytes(pack_bf16(a, b), 0, swapped ? 0x1032 : 0x3210);
-            });
+        for_each_token<uint16_t>(part, task.output, column, sums,
+                                 [&](uint16_t *to, float a, float b, int) {
+                                     *reinterpret_cast<uint32_t *>(to) = bf16_pair(a, b, swapped);
+                                 });
     } else if (f32) {
         for_each_token<float>(part, task.output, column, sums,
                               [&](float *to, float a, float b, int) {
@@ -99,7 +110,7 @@ __device__ __forceinline__ void store_products(const tile &part, const job &task
     } else {
         for_each_token<uint16_t>(part, task.output, column, sums,
                                  [&](uint16_t *to, float a, float b, int) {
-                                     uint32_t pair = swapped ? pack_bf16(b, a) : pack_bf16(a, b);
+                                     uint32_t pair = bf16_pair(a, b, swapped);
                                      to[0] = pair;
                                      if (left > 1)
                                          to[1] = pair >> 16;

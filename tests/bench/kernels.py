@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from bench.campaign import Campaign
-from harness import BUILD_DIR, program, run
+from harness import program, run
 
 # Each 33 MB matrix's case, and its shape. cuBLASLt does wo_a's eight groups as one product.
 MATRICES = {
@@ -27,13 +27,8 @@ class Timing(NamedTuple):
         return f"{self.us:.1f} µs, {self.floor_us / self.us:.0%} of the bandwidth"
 
 
-def test_program(name: str) -> object:
-    built = BUILD_DIR / "tests/bin" / name
-    return built if built.exists() else program(name)
-
-
 def time_cases(campaign: Campaign, names: list[str]) -> dict[str, Timing]:
-    lines = run(test_program("kernel_cases"), "--time", *names).stdout
+    lines = run(program("kernel_cases"), "--time", *names).stdout
     campaign.keep("kernels.txt", lines)
     campaign.note("kernels", lines.splitlines()[0])
     pattern = r"^(\S+) +(\S+) us +floor +(\S+) us .* GB/s(?: +(\S+) TFLOP/s)?"
@@ -59,7 +54,7 @@ def kernels(campaign: Campaign) -> None:
     campaign.note("sparse attention in prefill", measured, "≥ 500 TFLOP/s")
 
     shapes = [f"{shape}x{rows}" for _, rows, _, shape in products]
-    peer = run(test_program("time_cublaslt"), *shapes).stdout.splitlines()
+    peer = run(program("time_cublaslt"), *shapes).stdout.splitlines()
     for (name, rows, _, _), case, line in zip(products, cases, peer, strict=True):
         whole, blocks = map(float, line.split()[1:])
         baseline = f"cuBLASLt {blocks:.1f} µs with block scales, {whole:.1f} with one"

@@ -15,10 +15,10 @@ LONG = pytest.mark.skipif(not os.environ.get("SHOAL_TEST_LONG"), reason="needs S
 
 
 def program(name: str) -> Path:
-    path = BUILD_DIR / "bin" / name
-    if not path.exists():
-        raise FileNotFoundError(f"{path} is not built; run tests/run, or set SHOAL_BUILD_DIR")
-    return path
+    for folder in "bin", "tests/bin":
+        if (path := BUILD_DIR / folder / name).exists():
+            return path
+    raise FileNotFoundError(f"{BUILD_DIR} has no {name}; run tests/run, or set SHOAL_BUILD_DIR")
 
 
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:

@@ -1,46 +1,59 @@
-"""A worker under compute-sanitizer, at real widths, with weights filled on the device."""
+"""compute-sanitizer: memcheck on a worker that serves, and racecheck on single operations."""
 
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from gpu_rig import cluster_of
 
+from harness import program, run
 from reference.cases import Synthetic
 
 pytestmark = pytest.mark.gpu
 
+SANITIZER = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
 
-# racecheck is much the slower, so its model has one layer of a kind, and an indexer that drops
-# entries from a short prompt.
-FEW_LAYERS = {"num_hidden_layers": 2, "compress_ratios": [4, 128], "index_topk": 16}
-CASES = {
-    "memcheck-v4": Synthetic("deepseek_v4", 0, 2300),
-    "memcheck-qwen": Synthetic("qwen3_moe", 0, 700),
-    "racecheck-v4": Synthetic("deepseek_v4", 0, 140, FEW_LAYERS | {"n_routed_experts": 6}),
-    "racecheck-qwen": Synthetic("qwen3_moe", 0, 140, {"num_hidden_layers": 1, "num_experts": 8}),
-}
-CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
+# Parts of the names of tests/kernels' cases. They are small, as racecheck is far too slow for a
+# model's real widths. Each line is one process.
+RACE_CASES = [
+    "linear/formats_a8/4 experts/mxfp4_a8/3",
+    "linear/formats_a8/9 linear/lines/300",
+    "experts/guests/13",
+    "mix_streams/chain/bf16/3x4096 route/v4/8 sample/top_p/1x store_entries/packed/r4/h0/k0/decode",
+    "select_entries/packed/r4/h8/k16/ragged paged_attention/bf16/9:3x64/d",
+    "sparse_attention/packed/r4/h64/k512/single sparse_attention/packed/r0/h3/k0/ragged",
+]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_sanitizer_finds_nothing(tmp_path, name):
-    case, tool = CASES[name], name.split("-")[0]
-    folder = case.write(tmp_path / "model", "--no-weights")
-    sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    log = tmp_path / "sanitizer.log"
-    wrapper = ["--", sanitizer, "--tool", tool, "--log-file", log]
-    crowd = 20 if tool == "memcheck" else 3
-    small = ["--max-rows", min(case.tokens, 600), "--max-sequences", crowd, "--cache-tokens", "16K"]
-    prompt = random.Random(0).choices(range(1000), k=case.tokens)
+@pytest.mark.parametrize(("config", "tokens"), [("deepseek_v4", 2300), ("qwen3_moe", 700)])
+def test_memcheck_finds_nothing_at_real_widths(tmp_path, config, tokens):
+    folder = Synthetic(config, 0, tokens).write(tmp_path / "model", "--no-weights")
+    log = tmp_path / "memcheck.log"
+    wrapper = ["--", SANITIZER, "--tool", "memcheck", "--log-file", log]
+    small = ["--max-rows", 600, "--max-sequences", 20, "--cache-tokens", "16K"]
+    prompt = random.Random(0).choices(range(1000), k=tokens)
     try:
         with cluster_of(folder, 1, "--random-weights", *small, *wrapper) as recorder:
             answers = [recorder.complete(prompt, 2)]
-            answers += recorder.complete_together(
-                [(prompt[: -1 - i], 3 + i // 2) for i in range(crowd)]
-            )
+            answers += recorder.complete_together([(prompt[:-i], 3 + i // 2) for i in range(1, 21)])
     finally:
         print(log.read_text()[:3000])
-    assert CLEAN[tool] in log.read_text()
+    assert "ERROR SUMMARY: 0 errors" in log.read_text()
     assert all(np.isfinite(answer.logits).all() for answer in answers)
+
+
+def test_racecheck_finds_nothing():
+    def check(parts):
+        tool = [SANITIZER, "--tool", "racecheck", "--print-limit", 4]
+        found = run(*tool, program("kernel_cases"), *parts.split(), check=False).stdout
+        print(found[:3000])
+        return found
+
+    with ThreadPoolExecutor(len(RACE_CASES)) as pool:
+        reports = list(pool.map(check, RACE_CASES))
+    for parts, found in zip(RACE_CASES, reports, strict=True):
+        assert "RACECHECK SUMMARY: 0 hazards" in found, parts
+        assert " 0 failed" in found, parts
+        assert all(f"ok   {part}" in found for part in parts.split()), parts

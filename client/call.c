@@ -149,13 +149,18 @@ static void resume(shoal_call *call) {
         channel_abort_call(call, SHOAL_OK, NULL);
         return;
     }
+    // The time counts from here, since a slow reader may come to the break long after it.
+    bool is_first_try = call->resume_until == 0;
+    if (is_first_try)
+        call->resume_until = clock_seconds() + call->channel->resume_seconds;
     pthread_mutex_unlock(&call->channel->lock);
-    clock_sleep(RESUME_PAUSE_SECONDS);
+    if (!is_first_try)
+        clock_sleep(RESUME_PAUSE_SECONDS);
     byte_array payload = {0};
     resumption_pack(&call->memory, &payload);
     pthread_mutex_lock(&call->channel->lock);
     if (call->state == CALL_BROKEN) {
-        shoal_status status = clock_seconds() > call->resume_until
+        shoal_status status = !is_first_try && clock_seconds() > call->resume_until
                                   ? FAIL(SHOAL_UNAVAILABLE, "%s", call->message)
                                   : open_call(call, "Generate", &payload);
         if (status != SHOAL_OK)

@@ -106,8 +106,6 @@ static void break_call(shoal_call *call, shoal_status status, const char *messag
     leave_slot(call);
     call->state = CALL_BROKEN;
     set_message(call, message);
-    if (call->resume_until == 0)
-        call->resume_until = clock_seconds() + channel->resume_seconds;
 }
 
 static void abort_open_calls(shoal_channel *channel, shoal_status status, const char *message) {

@@ -36,7 +36,7 @@ struct shoal_call {
     int quiet_seconds;
     uint32_t received;
     bool resumes;
-    double resume_until; // 0 unless it has broken since its last reply
+    double resume_until; // 0 until the first try to resume it since its last reply
     packed_reply *unread, *last_unread;
     shoal_status status;
     char *message;

@@ -250,11 +250,12 @@ shoal_status run_dir_publish(run_dir *dir, run_dir_role role, const run_dir_acce
     host_name(host);
     bool clients = role == RUN_DIR_CLIENTS;
     return json_file_write(dir->path, role_files[role],
-                           json_pack("{si ss* ss* ss ss ss ss si}", "version", FILE_VERSION, "http",
-                                     clients ? access->http : NULL, "api_key",
+                           json_pack("{si ss* ss* ss ss ss ss si ss*}", "version", FILE_VERSION,
+                                     "http", clients ? access->http : NULL, "api_key",
                                      clients ? access->api_key : NULL, "rpc", access->endpoint,
                                      "server_key", access->server_key, "secret_key",
-                                     access->secret_key, "host", host, "pid", (int)getpid()));
+                                     access->secret_key, "host", host, "pid", (int)getpid(),
+                                     "slurm_job", variable("SLURM_JOB_ID")));
 }
 
 run_dir_ports run_dir_recall_ports(const run_dir *dir) {

@@ -26,7 +26,8 @@ bool restart_plan(restart *state, const settings *values) {
     double now = clock_seconds();
     if (now - state->began > SHORT_LIFE_SECONDS)
         state->doublings = 0;
-    state->due = now + values->restart_delay * (1 << state->doublings);
+    state->delay = values->restart_delay * (1 << state->doublings);
+    state->due = now + state->delay;
     state->doublings = MIN(state->doublings + 1, MOST_DOUBLINGS);
     return true;
 }

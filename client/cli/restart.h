@@ -9,6 +9,7 @@ typedef struct restart {
     int failures;  // deaths since it last came up
     int doublings; // of the delay
     double began, due;
+    double delay;   // seconds from the last death to `due`
     double kill_at; // it is known to be dead, but has not ended
     bool was_told;  // to end
     bool came_up;   // in this life

@@ -147,8 +147,7 @@ static void note_death(supervisor *self, int index) {
     const char *what = index ? "a group" : "the coordinator";
     restart *next = &self->restarts[index];
     if (may_restart(self, index) && restart_plan(next, self->values)) {
-        log_warning("%s is lost, and starts again in %.2g s: %s", what,
-                    MAX(next->due - clock_seconds(), 0), cause);
+        log_warning("%s is lost, and starts again in %g s: %s", what, next->delay, cause);
     } else if (self->ready && index && has_work(self)) {
         log_warning("a group is lost, and the others go on: %s", cause);
     } else {

@@ -63,6 +63,7 @@ def test_a_job_answers_and_scancel_leaves_nothing(slurm, smollm2, tmp_path, laun
     assert "Paris" in ask(slurm, "generate", tmp_path, *greedy, "What is the capital of France?")
 
     found = json.loads((tmp_path / "cluster.json").read_text())
+    assert found["slurm_job"] == job
     url = found["http"].replace("node1", slurm.hosts.nodes[0].address())
     with httpx.Client(transport=slurm.hosts.front.http_transport(), trust_env=False) as client:
         assert client.get(f"{url}/health").json() == {"status": "ready"}
@@ -107,15 +108,19 @@ def test_serve_submits_and_follows_a_job(slurm, tiny_llama):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "nodes", "limit"),
-    [("srun", 2, None), pytest.param("mpirun", 1, "1", marks=LONG)],
-    ids=["warned, with no spare node", "time limit"],
+    ("launcher", "nodes", "warning", "end"),
+    [
+        ("srun", 2, None, "COMPLETED"),
+        pytest.param("mpirun", 1, "TERM", "COMPLETED", marks=LONG),
+        pytest.param("srun", 1, "CONT", "TIMEOUT", marks=LONG),
+    ],
+    ids=["warned by hand, with no spare node", "time limit", "time limit with no warning"],
 )
-def test_a_successor_takes_over_under_load(slurm, tiny_llama, launcher, nodes, limit):
+def test_a_successor_takes_over_under_load(slurm, tiny_llama, launcher, nodes, warning, end):
     byte_tokenizer().save(str(tiny_llama / "tokenizer.json"))
     flags = ["--slurm", "--renew", "--launcher", launcher, "--ranks", 2, "--threads", 1, *EXACT]
     flags += ["--leave-timeout", 0, "--", "--nodes", nodes]
-    flags += ["--time", limit, "--signal=B:USR1@20"] if limit else []
+    flags += ["--time", 1, f"--signal=B:{warning}@20"] if warning else []
     with serve(tiny_llama, *flags, env=slurm.env, hosts=slurm.hosts) as cluster:
 
         def jobs():
@@ -129,10 +134,10 @@ def test_a_successor_takes_over_under_load(slurm, tiny_llama, launcher, nodes, l
         wait_until(lambda: "in the cluster of" in cluster.log(), "the job to serve")
         assert "shoal-coordinator" not in slurm.hosts.processes()
         with Load(cluster, 16).running():
-            if not limit:
+            if not warning:
                 slurm.run("scancel", "--batch", "--signal=USR1", jobs()[0])
             wait_until(successor_works, "the successor", 180, pause=0.2)
-        wait_for_end(slurm, jobs()[0], "COMPLETED")
+        wait_for_end(slurm, jobs()[0], end)
         assert cluster.stop() == 0
         assert len(jobs()) == 2
     slurm.wait_idle()

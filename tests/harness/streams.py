@@ -47,7 +47,8 @@ def stream_over_rpc(
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment()) as client:
         assert client.stdin
         assert client.stdout
-        waiting, open_count, answers = iter(numbers), 0, []
+        answers: list[tuple[int, Answer]] = []
+        waiting, open_count = iter(numbers), 0
         try:
             while True:
                 for number in itertools.islice(waiting, WIDTH - open_count):

@@ -45,7 +45,7 @@ static atomic_int wake_on_signal = -1;
 static void on_terminate(int number) {
     (void)number;
     told_to_end = true;
-    eventfd_write(wake_on_signal, 1);
+    eventfd_write(wake_on_signal, 1); // NOLINT(bugprone-signal-handler): it is one write(2)
 }
 
 // With this thread's status message, unless `status` is OK.

@@ -188,8 +188,10 @@ static void a_stream_resumes_with_its_drawn_seed(void **state) {
     send_ids(fake, id, 1, 5);
     expect_offset(call, 0);
     expect_offset(call, 0);
+    shoal_channel_set_resume_timeout(fake->channel, 0.2);
     fake_stop(fake);
     fake_listen(fake);
+    clock_sleep(0.5); // a slow reader does not use that time up
 
     pthread_t reader;
     pthread_create(&reader, NULL, expect_one_more_token, call);
@@ -206,7 +208,6 @@ static void a_stream_resumes_with_its_drawn_seed(void **state) {
     pthread_join(reader, &outcome);
     assert_non_null(outcome);
 
-    shoal_channel_set_resume_timeout(fake->channel, 0.2);
     fake_stop(fake);
     expect_end(call, SHOAL_UNAVAILABLE, "");
 }

@@ -75,7 +75,7 @@ class Subject:
         return [
             (
                 prompts[i] if i % 12 == 0 else self.ids[i : 100 + 2 * i],
-                12 + count - i + 3 * max(0, 5 - i),
+                12 + count - i + 3 * max(0, 12 - i),  # the order of arrival shifts ends a little
             )
             for i in range(count)
         ]
@@ -125,4 +125,5 @@ def assert_exact_with_own_picks(reference, answers, label):
 def assert_decoded_together(recorder, sizes):
     """There were such steps, and on a GPU they ran as graphs."""
     steps = [s for s in recorder.steps() if (s["graph"] if ON_GPU else s["rows"] == s["sequences"])]
-    assert {step["rows"] for step in steps} >= set(sizes)
+    missing = set(sizes) - {step["rows"] for step in steps}
+    assert not missing, f"no decode step had {sorted(missing)} rows"

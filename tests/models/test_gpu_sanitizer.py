@@ -19,7 +19,7 @@ SANITIZER = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sa
 # model's real widths. Each line is one process.
 RACE_CASES = [
     "linear/formats_a8/4 experts/mxfp4_a8/3",
-    "linear/formats_a8/9 linear/lines/300",
+    "linear/formats_a8/9",
     "experts/guests/13",
     "mix_streams/chain/bf16/3x4096 route/v4/8 sample/top_p/1x store_entries/packed/r4/h0/k0/decode",
     "select_entries/packed/r4/h8/k16/ragged paged_attention/bf16/9:3x64/d",

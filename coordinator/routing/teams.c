@@ -19,10 +19,6 @@ struct teams {
     roll_call roll;
 };
 
-enum {
-    PULSE_EPOCH = 1
-};
-
 static shoal_status send_to(teams *all, const wire_peer *peer, uint64_t epoch,
                             Worker__ToTeam__BodyCase kind, void *body) {
     Worker__ToTeam message = WORKER__TO_TEAM__INIT;
@@ -100,7 +96,7 @@ static void dismiss(teams *all, const team *member, log_level level, const char 
 static void call_roll(teams *all) {
     for (size_t i = 0; i < all->roll.ranks.count; i++) {
         watched_rank *rank = &all->roll.ranks.items[i];
-        rank->closed = send_heartbeat(all, &rank->peer, PULSE_EPOCH) == SHOAL_UNAVAILABLE;
+        rank->closed = send_heartbeat(all, &rank->peer, WIRE_PULSE_EPOCH) == SHOAL_UNAVAILABLE;
     }
 }
 
@@ -116,7 +112,7 @@ static void lose_group(teams *all, const team *member, const char *symptom) {
     log_warning("group %s is gone: %s", id, cause);
     for (size_t i = 0; i < all->roll.ranks.count; i++)
         if (strcmp(all->roll.ranks.items[i].group_id, id) == 0)
-            send_verdict(all, &all->roll.ranks.items[i].peer, PULSE_EPOCH, cause);
+            send_verdict(all, &all->roll.ranks.items[i].peer, WIRE_PULSE_EPOCH, cause);
     roll_call_strike(&all->roll, id, cause);
     for (size_t i = all->list.count; i-- > 0;)
         if (strcmp(all->list.items[i]->facts->group_id, id) == 0) {
@@ -300,9 +296,9 @@ static void take_report(teams *all, team *member, const Worker__FromTeam *messag
 static void take_pulse(teams *all, const wire_peer *peer, const Worker__Pulse *pulse) {
     const char *cause = roll_call_verdict(&all->roll, pulse->group_id);
     if (cause)
-        send_verdict(all, peer, PULSE_EPOCH, cause);
+        send_verdict(all, peer, WIRE_PULSE_EPOCH, cause);
     else if (roll_call_note(&all->roll, peer, pulse))
-        send_heartbeat(all, peer, PULSE_EPOCH);
+        send_heartbeat(all, peer, WIRE_PULSE_EPOCH);
 }
 
 static void on_message(void *context, const wire_peer *peer, void *received) {

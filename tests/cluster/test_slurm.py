@@ -76,9 +76,9 @@ def test_a_job_answers_and_scancel_leaves_nothing(slurm, smollm2, tmp_path, laun
 
 
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])
-def test_groups_get_a_node_each_and_fail_apart(slurm, tiny_llama, tmp_path, launcher):
+def test_groups_get_a_node_each_and_restart_apart(slurm, tiny_llama, tmp_path, launcher):
     allocation = ["--nodes", 2, "--ntasks-per-node", 2]
-    words = [tiny_llama, "--groups", 2, "--max-restarts", 0, "--run-dir", tmp_path, *EXACT]
+    words = [tiny_llama, "--groups", 2, "--run-dir", tmp_path, *EXACT]
     job = start_job(slurm, launcher, allocation, *words)
     assert hosts_by_group(slurm, tmp_path) == [["node1"] * 2, ["node2"] * 2]
 
@@ -86,8 +86,10 @@ def test_groups_get_a_node_each_and_fail_apart(slurm, tiny_llama, tmp_path, laun
         pid for pid, name in slurm.hosts.nodes[1].processes().items() if name == "shoal-worker"
     ]
     os.kill(ranks[-1], signal.SIGKILL)
-    wait_until(lambda: hosts_by_group(slurm, tmp_path) == [["node1"] * 2], "the loss", pause=0.2)
-    wait_until(lambda: "the others go on" in slurm.output(job), "the warning")
+    wait_until(lambda: slurm.output(job).count("takes requests") == 3, "the restart", 120)
+    assert hosts_by_group(slurm, tmp_path) == [["node1"] * 2, ["node2"] * 2]
+    (lost,) = json.loads(ask(slurm, "status", tmp_path, "--json"))["lost_groups"]
+    assert " on node2" in lost["cause"]
 
     assert f"`scancel --batch --signal=TERM {job}`" in slurm.output(job)
     slurm.run("scancel", "--batch", "--signal=TERM", job)

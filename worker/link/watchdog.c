@@ -14,7 +14,6 @@
 #include <sys/eventfd.h>
 
 enum {
-    PULSE_EPOCH = 1,
     LAST_WORDS_MS = 200,
     // Pulses queue until they can leave, and a rank need not be able to reach the coordinator.
     MOST_UNANSWERED = 8,
@@ -63,7 +62,7 @@ static void send_pulse(watchdog *self, shoal_status status) {
     pulse.message = (char *)(status == SHOAL_OK ? "" : status_message());
     Worker__FromTeam message = WORKER__FROM_TEAM__INIT;
     message.version = WIRE_WORKER_VERSION;
-    message.epoch = PULSE_EPOCH;
+    message.epoch = WIRE_PULSE_EPOCH;
     message.body_case = WORKER__FROM_TEAM__BODY_PULSE;
     message.pulse = &pulse;
     wire_send(self->coordinator.socket, NULL, &message.base);

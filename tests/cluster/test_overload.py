@@ -76,7 +76,7 @@ def is_at_rest(cluster):
 
 
 def test_every_request_is_answered_or_refused_and_nothing_is_kept(tiny_llama):
-    flags = ["--max-open-requests", ROOM, "--max-sequences", 4, "--threads", 1]
+    flags = ["--max-open-requests", ROOM, "--max-sequences", 4, "--threads", 2]
     with serve(tiny_llama, *flags, "--cache-tokens", 2048) as cluster:
         keys = [cluster.shoal("keys", "add", name).stdout.strip() for name in ["heavy", "light"]]
         pids = [pid for pid, name in cluster.processes().items() if name.startswith("shoal-")]

@@ -7,6 +7,7 @@ import select
 import socket
 import time
 from http.client import HTTPResponse
+from pathlib import Path
 
 import pytest
 
@@ -172,3 +173,18 @@ def test_ten_times_the_text_takes_about_ten_times_as_long(capped, unit):
 
     # Quadratic work would take ten times as long; the floor is for the clock's coarse ticks.
     assert cost(1_000_000, 1) < 4 * max(cost(100_000, 10), 0.05)
+
+
+def test_a_huge_prompt_leaves_the_loop_free_for_health_and_streams(capped):
+    pid = capped.process.pid
+    threads = {int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()}
+
+    def spent():
+        return {thread: cpu_seconds(pid, thread) for thread in threads}
+
+    before = spent()
+    answer = capped.post("/v1/completions", prompt="a b " * MIB)
+    assert capped.http.get("/health").status_code == 200
+    assert "maximum context length" in answer.result().text
+    work = {thread: seconds - before[thread] for thread, seconds in spent().items()}
+    assert work[pid] < max(work.values()) / 2, "the loop's own thread did the work"

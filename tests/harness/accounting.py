@@ -23,7 +23,8 @@ def descriptors(pid: int) -> int:
     return len(os.listdir(f"/proc/{pid}/fd"))
 
 
-def cpu_seconds(pid: int) -> float:
-    """Of all its threads. Unlike time on the clock, it hardly depends on the machine's load."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
+def cpu_seconds(pid: int, thread: int | None = None) -> float:
+    """Of one thread or all. Unlike time on the clock, it hardly depends on the machine's load."""
+    folder = f"/proc/{pid}/task/{thread}" if thread else f"/proc/{pid}"
+    fields = Path(folder, "stat").read_text().rsplit(")", 1)[1].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

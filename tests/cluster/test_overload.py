@@ -81,6 +81,8 @@ def test_every_request_is_answered_or_refused_and_nothing_is_kept(tiny_llama):
         keys = [cluster.shoal("keys", "add", name).stdout.strip() for name in ["heavy", "light"]]
         pids = [pid for pid, name in cluster.processes().items() if name.startswith("shoal-")]
         assert len(pids) == 2
+        for token in range(3):  # touches every page and buffer, which a flood might do only late
+            tokens_of(cluster, [token] * 1000)
         calm_answer = tokens_of(cluster)
         files = {pid: descriptors(pid) for pid in pids}
         outcomes = collections.Counter()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -51,8 +52,10 @@ class Cluster:
             )
 
     def log(self) -> str:
-        """All that the cluster has written so far."""
-        return self._log.read_text(errors="replace")
+        """All that the cluster has written so far, less one harmless line of mpirun's: it sets its
+        ssh's process group from both sides of the fork, and warns if the child was quicker."""
+        lost_race = r"(?m)^.*plm:rsh: Warning: setpgid.* failed in parent .*\n"
+        return re.sub(lost_race, "", self._log.read_text(errors="replace"))
 
     def processes(self) -> dict[int, str]:
         """The name of each live process of this cluster, by id."""

@@ -96,6 +96,23 @@ struct ring_cursor {
     }
 };
 
+// As ring_cursor, for a ring whose length the host chose.
+struct stage_cursor {
+    int slot = 0, parity = 0;
+
+    __device__ __forceinline__ void advance(int slots) {
+        if (++slot == slots) {
+            slot = 0;
+            parity ^= 1;
+        }
+    }
+
+    // Until the slot before this one is free again: a warp outlives its copies.
+    __device__ __forceinline__ void wait_for_last(mbarrier *slot_free, int slots) const {
+        slot_free[(slot ? slot : slots) - 1].wait_watched(parity ^ !slot);
+    }
+};
+
 // For data that is read once, so that it does not push activations and code out of L2.
 __device__ __forceinline__ uint64_t evict_first_policy() {
     uint64_t policy;

@@ -62,10 +62,6 @@ __device__ __forceinline__ float2 unpack_f16(uint32_t pair) {
     return __half22float2(same_bits<__half2>(pair));
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void *from, uint32_t bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // copy_bulk for what other blocks read too, and so should stay in L2.
 __device__ __forceinline__ void copy_bulk_kept(void *to, const void *from, uint32_t bytes,
                                                mbarrier &done) {

@@ -185,8 +185,8 @@ __global__ void __maxnreg__(120)
                          (first_head + min(lane / 4, heads - 1)) * (Dim / 8) + lane % 4;
     settle(query);
     if (left > step && gridDim.z == 1 && is_elected()) {
-        prefetch_to_l2(static_cast<const uint16_t *>(args.cache.keys) + next, 2 * TILE * Dim);
-        prefetch_to_l2(static_cast<const uint16_t *>(args.cache.values) + next, 2 * TILE * Dim);
+        prefetch_bulk(static_cast<const uint16_t *>(args.cache.keys) + next, 2 * TILE * Dim);
+        prefetch_bulk(static_cast<const uint16_t *>(args.cache.values) + next, 2 * TILE * Dim);
     }
     // Only a tile with one of this step's positions has to wait.
     if (left > 0 && left <= TILE + row.back)

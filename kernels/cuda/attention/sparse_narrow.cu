@@ -91,13 +91,13 @@ __device__ void prefetch_candidates(const fetcher &source) {
     const entry_list &list = source.list;
     const sparse_attention_args &args = list.args;
     if (source.entry)
-        prefetch_to_l2(source.entry, sizeof(packed_entry));
+        prefetch_bulk(source.entry, sizeof(packed_entry));
     if (args.cache.ratio != OVERLAP_RATIO || list.complete * args.batch.count > PREFETCHED_ENTRIES)
         return;
     for (int index = RUN * (threadIdx.x / WARP * gridDim.x + blockIdx.x);
          threadIdx.x % WARP == 0 && index < list.complete; index += RUN * WARPS * gridDim.x)
-        prefetch_to_l2(list.in_page(source.space.pages[index / INDEX_PAGE_KEYS], index),
-                       RUN * sizeof(packed_entry));
+        prefetch_bulk(list.in_page(source.space.pages[index / INDEX_PAGE_KEYS], index),
+                      RUN * sizeof(packed_entry));
 }
 
 __device__ bool is_rotary_warp() {

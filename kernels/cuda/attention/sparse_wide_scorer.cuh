@@ -23,8 +23,8 @@ __device__ inline void fetch_queries(const wide_job &job, workspace &space, int 
     }
     int first = blockIdx.y * WIDE_HEADS * ENTRY_DIM;
     if (warp == 0 && next < args.batch.count)
-        prefetch_to_l2(row_of(args.queries, next) + first,
-                       min(args.queries.width - first, WIDE_HEADS * ENTRY_DIM) * sizeof(uint16_t));
+        prefetch_bulk(row_of(args.queries, next) + first,
+                      min(args.queries.width - first, WIDE_HEADS * ENTRY_DIM) * sizeof(uint16_t));
 }
 
 // Turns the copied heads into slices, in place, and gives the scales of the thread's two. The loops

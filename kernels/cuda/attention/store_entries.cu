@@ -81,7 +81,7 @@ __device__ void prefetch_quads(const float4 *from, unsigned count) {
     for (unsigned done = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0) * PIECE; done < count;
          done += THREADS / WARP * PIECE)
         if (is_elected())
-            prefetch_to_l2(from + done, min(count - done, PIECE) * sizeof(float4));
+            prefetch_bulk(from + done, min(count - done, PIECE) * sizeof(float4));
 }
 
 // Four channels of the entry that a row completes.

@@ -73,17 +73,6 @@ struct pipeline {
     stage_barriers stages[MAX_STAGES];
 };
 
-struct stage_cursor {
-    int slot = 0, parity = 0;
-
-    __device__ __forceinline__ void advance(int stages) {
-        if (++slot == stages) {
-            slot = 0;
-            parity ^= 1;
-        }
-    }
-};
-
 __host__ __device__ inline int chunks_of(matrix_format format, int cols) {
     return (int)(format_bytes(format, cols) / CHUNK_BYTES);
 }

@@ -175,7 +175,7 @@ struct scale_fetcher {
 template <typename Size>
 __device__ __forceinline__ void fetch_stages(const work &all, pipeline<Size> &line,
                                              uint32_t rings) {
-    slot_cursor cursor;
+    stage_cursor cursor;
     if (int lane = threadIdx.x % WARP; lane < all.dense_jobs)
         prefetch_map(&all.jobs[lane].weight_map);
     for_each_tile(all, line, [&](const tile &part, const job &task, auto) {
@@ -220,7 +220,7 @@ __device__ __forceinline__ void fetch_panels(const work &all, pipeline<Size> &li
                                              uint32_t rings) {
     int lane = threadIdx.x % WARP;
     uint64_t policy = evict_normal_policy();
-    slot_cursor cursor;
+    stage_cursor cursor;
     if (lane < all.dense_jobs)
         prefetch_map(&all.jobs[lane].input_map);
     wait_for_inputs();

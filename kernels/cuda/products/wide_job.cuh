@@ -103,23 +103,6 @@ struct pipeline {
     uint4 e2m1_tables[20]; // see e2m1_table
 };
 
-// As ring_cursor, for a ring whose length the host chose.
-struct slot_cursor {
-    int slot = 0, parity = 0;
-
-    __device__ __forceinline__ void advance(int slots) {
-        if (++slot == slots) {
-            slot = 0;
-            parity ^= 1;
-        }
-    }
-
-    // Until the slot before this one is free again: a warp outlives its copies.
-    __device__ __forceinline__ void wait_for_last(mbarrier *slot_free, int slots) const {
-        slot_free[(slot ? slot : slots) - 1].wait_watched(parity ^ !slot);
-    }
-};
-
 HOST_DEVICE int panel_bytes(int tile_tokens) {
     return tile_tokens * LINE_BYTES + SCALE_BYTES;
 }

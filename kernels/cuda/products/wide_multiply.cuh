@@ -22,7 +22,7 @@ struct multiplier {
     const work &all;
     pipeline<Size> &line;
     const uint8_t *rings;
-    slot_cursor stages, panels;
+    stage_cursor stages, panels;
     int group = warpgroup_index();
 
     // With A8 the warpgroups take turns, so that one converts weights while the other multiplies.

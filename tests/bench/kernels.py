@@ -87,6 +87,6 @@ def peer_mix(campaign: Campaign) -> None:
     """What a fused all-reduce adds to the stream mix, among streams of one GPU with no link."""
     campaign.stop_cluster()
     for line in run(program("time_peer_mix")).stdout.splitlines()[1:]:
-        ranks, rows, alone, fused, apart = line.split()
+        ranks, rows, width, alone, fused, apart = line.split()
         measured = f"{fused} µs on top of {alone}; as a kernel of its own {apart}"
-        campaign.note(f"fused all-reduce, {ranks} ranks, rows: {rows}", measured, "≤ 3 µs")
+        campaign.note(f"fused all-reduce, {ranks} ranks, {rows} × {width}", measured, "≤ 3 µs")

@@ -101,6 +101,14 @@ void rig_close(peer_rig *rig) {
     }
 }
 
+mix_streams_args rig_mix(const rig_rank *rank, int rows, int width) {
+    mix_streams_args mix = rank->mix;
+    mix.count = rows;
+    mix.branch.width = mix.output.width = width;
+    mix.streams.width = STREAMS * width;
+    return mix;
+}
+
 void rig_delay(const rig_rank *rank, int cols) {
     linear_args work = rank->delay;
     work.input.width = work.products[0].weight.cols = cols;

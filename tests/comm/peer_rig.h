@@ -34,6 +34,15 @@ bool rig_has_gpu(void);
 void rig_open(peer_rig *rig, int count, bool on_gpu);
 void rig_close(peer_rig *rig);
 
+// Ranks wait for one another's blocks, so the GPU must hold all of theirs at once: two on each of
+// 132 multiprocessors. Between two delays, a rank may mix RIG_ROWS rows of this width, or collect
+// as many floats.
+static inline int rig_width(int ranks) {
+    return ranks <= 2 ? RIG_WIDTH : ranks <= 4 ? RIG_WIDTH / 2 : RIG_WIDTH / 4;
+}
+
+mix_streams_args rig_mix(const rig_rank *rank, int rows, int width);
+
 // A product of `cols` columns, up to LONGEST_DELAY, on one multiprocessor. As in a model, it keeps
 // later kernels from starting early and crowding out those of the other ranks.
 void rig_delay(const rig_rank *rank, int cols);

@@ -47,11 +47,11 @@ static uint32_t draw(uint64_t *state, uint32_t limit) {
 
 // Mostly small, where the ranks are closest together. A mix is followed by two outputs in BF16.
 static size_t plan_batch(uint64_t *state, int ranks, exchange *planned) {
-    size_t used = 0;
+    size_t used = 0, width = (size_t)rig_width(ranks);
     for (exchange *each = planned; each < planned + BATCH; each++) {
         exchange_kind kind = draw(state, KINDS);
-        size_t most = draw(state, 8) ? RIG_WIDTH : RIG_FLOATS;
-        size_t count = kind == MIX ? RIG_WIDTH * (1 + (size_t)draw(state, most / RIG_WIDTH))
+        size_t most = draw(state, 8) ? width : RIG_ROWS * width;
+        size_t count = kind == MIX ? width * (1 + (size_t)draw(state, most / width))
                                    : 4 * (1 + (size_t)draw(state, most / (kind == SUM ? 4 : 16)));
         *each = (exchange){kind, count, 4 * (size_t)draw(state, (POOL - 2 * RIG_FLOATS) / 4), used};
         used += count * (kind == SUM ? 1 : kind == MIX ? 2 : ranks);
@@ -60,10 +60,12 @@ static size_t plan_batch(uint64_t *state, int ranks, exchange *planned) {
 }
 
 static void mix_both_ways(const rig_rank *rank, float *values, size_t count) {
-    mix_streams_args mix = rank->mix;
-    mix.count = (int)(count / RIG_WIDTH);
+    int width = rig_width(rank->circle.count);
+    mix_streams_args mix = rig_mix(rank, (int)count / width, width);
     mix.branch.data = values;
     for (int way = 0; way < 2; way++) {
+        if (way)
+            rig_delay(rank, 8);
         mix.peers = way ? NULL : &rank->circle;
         mix.output.data = values + count + way * count / 2;
         op_mix_streams(rank->dev, &mix);

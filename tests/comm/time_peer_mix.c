@@ -8,7 +8,9 @@
 #include <stdlib.h>
 
 enum {
-    MIXES = 500, // in a graph
+    // A graph is short, so that its launch cannot wait for those of the other ranks.
+    MIXES = 100,
+    LAUNCHES = 20,
     ROUNDS = 9,
 };
 
@@ -19,16 +21,15 @@ typedef enum way {
     WAYS
 } way;
 
-static device_graph *capture(const rig_rank *rank, int rows, way how) {
-    mix_streams_args mix = rank->mix;
-    mix.count = rows;
+static device_graph *capture(const rig_rank *rank, int rows, int width, way how) {
+    mix_streams_args mix = rig_mix(rank, rows, width);
     mix.peers = how == FUSED ? &rank->circle : NULL;
     must(device_capture_begin(rank->dev));
     for (int i = 0; i < MIXES; i++, mix.first = false) {
         rig_delay(rank, 8);
         if (how == APART)
             op_peer_collect(rank->dev, &(peer_collect_args){&rank->circle, mix.branch.data,
-                                                            (size_t)rows * RIG_WIDTH, false});
+                                                            (size_t)rows * width, false});
         op_mix_streams(rank->dev, &mix);
     }
     device_graph *graph;
@@ -39,19 +40,20 @@ static device_graph *capture(const rig_rank *rank, int rows, way how) {
 
 static double microseconds_each(const peer_rig *rig, device_graph *const *graphs) {
     double start = clock_seconds();
-    for (int i = 0; i < rig->count; i++)
-        device_graph_launch(rig->ranks[i].dev, graphs[i]);
+    for (int launch = 0; launch < LAUNCHES; launch++)
+        for (int i = 0; i < rig->count; i++)
+            device_graph_launch(rig->ranks[i].dev, graphs[i]);
     for (int i = 0; i < rig->count; i++)
         must(device_finish(rig->ranks[i].dev, 60));
-    return (clock_seconds() - start) * 1e6 / MIXES;
+    return (clock_seconds() - start) * 1e6 / (LAUNCHES * MIXES);
 }
 
-static void compare(const peer_rig *rig, int rows) {
+static void compare(const peer_rig *rig, int rows, int width) {
     device_graph *graphs[WAYS][MAX_PEERS];
     double times[WAYS][ROUNDS], typical[WAYS];
     for (way how = 0; how < WAYS; how++)
         for (int i = 0; i < rig->count; i++)
-            graphs[how][i] = capture(&rig->ranks[i], rows, how);
+            graphs[how][i] = capture(&rig->ranks[i], rows, width, how);
     for (int round = 0; round < ROUNDS; round++)
         for (way how = 0; how < WAYS; how++)
             times[how][round] = microseconds_each(rig, graphs[how]);
@@ -60,20 +62,21 @@ static void compare(const peer_rig *rig, int rows) {
         for (int i = 0; i < rig->count; i++)
             device_graph_release(rig->ranks[i].dev, graphs[how][i]);
     }
-    printf("%5d %5d %12.2f %12.2f %12.2f\n", rig->count, rows, typical[NO_SUM],
+    printf("%5d %5d %6d %12.2f %12.2f %12.2f\n", rig->count, rows, width, typical[NO_SUM],
            typical[FUSED] - typical[NO_SUM], typical[APART] - typical[NO_SUM]);
+    fflush(stdout);
 }
 
 int main(void) {
     if (!rig_has_gpu())
         must(FAIL(SHOAL_FAILED_PRECONDITION, "time_peer_mix needs a GPU"));
-    printf("ranks  rows   no sum, us   fused adds   apart adds\n");
+    printf("ranks  rows  width   no sum, us   fused adds   apart adds\n");
     for (int ranks = 2; ranks <= MAX_PEERS; ranks *= 2) {
         peer_rig rig;
         rig_open(&rig, ranks, true);
-        // Every rank's blocks must be on the GPU at once.
-        for (int rows = 1; rows <= (ranks < MAX_PEERS ? 8 : 1); rows *= 8)
-            compare(&rig, rows);
+        // Half of RIG_ROWS leaves room for twice the width.
+        for (int rows = 1; rows <= RIG_ROWS / 2; rows *= 8)
+            compare(&rig, rows, MIN(2 * rig_width(ranks), RIG_WIDTH));
         rig_close(&rig);
     }
     return EXIT_SUCCESS;

@@ -12,6 +12,15 @@ def subjects(tmp_path_factory):
     return Subjects(tmp_path_factory.mktemp("layouts"), DEVICE)
 
 
+def run_as_one_rank(subjects, name, precision, flags):
+    """One request alone, and then all together. Gives the steps and the log."""
+    arithmetic = {"precision": precision, "routing": "own" if precision == "exact" else "random"}
+    with subjects.cluster(name, *flags, **arithmetic) as recorder:
+        for answers in [recorder.complete(*REQUESTS[0])], recorder.complete_together(REQUESTS):
+            subjects.assert_as_one_rank(name, answers, **arithmetic)
+        return recorder.steps(), recorder.cluster.log()
+
+
 @pytest.mark.parametrize(
     ("name", "precision", "dp", "tp", "transport"),
     [
@@ -28,12 +37,8 @@ def subjects(tmp_path_factory):
     ],
 )
 def test_a_layout(subjects, name, precision, dp, tp, transport):
-    arithmetic = {"precision": precision, "routing": "own" if precision == "exact" else "random"}
     flags = ["--dp", dp, "--tp", tp, "--transport", transport]
-    with subjects.cluster(name, *flags, **arithmetic) as recorder:
-        for answers in [recorder.complete(*REQUESTS[0])], recorder.complete_together(REQUESTS):
-            subjects.assert_as_one_rank(name, answers, **arithmetic)
-        steps, log = recorder.steps(), recorder.cluster.log()
+    steps, log = run_as_one_rank(subjects, name, precision, flags)
     uses_nccl = ON_GPU and transport == "auto"
     assert ("over NCCL" in log) == uses_nccl
 
@@ -58,12 +63,8 @@ def test_a_layout(subjects, name, precision, dp, tp, transport):
     ],
 )
 def test_peer_memory(subjects, name, precision, dp, tp, circle, carried):
-    arithmetic = {"precision": precision, "routing": "own" if precision == "exact" else "random"}
     flags = ["--dp", dp, "--tp", tp, "--transport", "peer", "--peer-ranks", circle]
-    with subjects.cluster(name, *flags, **arithmetic) as recorder:
-        for answers in [recorder.complete(*REQUESTS[0])], recorder.complete_together(REQUESTS):
-            subjects.assert_as_one_rank(name, answers, **arithmetic)
-        steps, log = recorder.steps(), recorder.cluster.log()
+    steps, log = run_as_one_rank(subjects, name, precision, flags)
     assert steps[-1]["graph"] == ON_GPU
     for use in "add up", "experts":
         assert (f"{use} over peer memory" in log) == (
@@ -82,13 +83,9 @@ def test_peer_memory(subjects, name, precision, dp, tp, circle, carried):
     ],
 )
 def test_two_stages(subjects, name, precision, dp, tp, transport):
-    arithmetic = {"precision": precision, "routing": "own" if precision == "exact" else "random"}
     uses_nccl = ON_GPU and transport == "nccl"
     flags = ["--pp", 2, "--dp", dp, "--tp", tp, "--transport", "nccl" if uses_nccl else "ucx"]
-    with subjects.cluster(name, *flags, **arithmetic) as recorder:
-        for answers in [recorder.complete(*REQUESTS[0])], recorder.complete_together(REQUESTS):
-            subjects.assert_as_one_rank(name, answers, **arithmetic)
-        steps, log = recorder.steps(), recorder.cluster.log()
+    steps, log = run_as_one_rank(subjects, name, precision, flags)
     assert ("pass their rows on over NCCL" in log) == uses_nccl
     graphs = [step["graph"] for step in steps if step["team"] == 0]
     assert graphs[:5] + graphs[-3:] == [False] * 2 + [uses_nccl] * 6

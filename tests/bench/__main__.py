@@ -20,6 +20,7 @@ from bench import (
     planning,
     sampling,
     served,
+    start,
     tiers,
     video,
 )
@@ -50,6 +51,8 @@ SECTIONS = {
     "hybrid": flash_next.hybrid,
     "flash-ops": flash_next.operations,
     "transformers": served.transformers,
+    "start": start.start,
+    "load": start.load,
     "video": video.block,
     "formats": video.formats,
     "clip": video.whole_job,

@@ -1,4 +1,4 @@
-"""The shapes that are measured. They have no weights: workers fill in random ones."""
+"""The shapes that are measured. Most have no weights: workers fill in random ones."""
 
 import json
 from pathlib import Path
@@ -78,10 +78,10 @@ def v4_state_bytes(layers: int, tokens: int, sequences: int, snapshots: int) -> 
     return tokens * token + sequences * sequence + snapshots * (windows + fine_block)
 
 
-def write_model(folder: Path, family: str, changes: dict[str, Any]) -> Path:
+def write_model(folder: Path, family: str, changes: dict[str, Any], weights: bool = False) -> Path:
     """The tests' config of this family, which has the real widths, with these changes."""
     config = json.loads((CONFIGS / f"{family}.json").read_text()) | changes
     source = folder.with_suffix(".json")
     source.write_text(json.dumps(config))
-    shoal("synth", source, folder, "--no-weights")
+    shoal("synth", source, folder, *([] if weights else ["--no-weights"]))
     return folder

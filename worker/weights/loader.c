@@ -43,7 +43,7 @@ static void report(progress_meter *meter, size_t done_bytes) {
     double unit = meter->total_bytes < 1000000000 ? 1e6 : 1e9, total = meter->total_bytes / unit;
     const char *unit_name = unit == 1e6 ? "MB" : "GB";
     if (finished)
-        snprintf(progress.text, sizeof progress.text, "%.1f %s in %.1f s, %.2f GB/s", total,
+        snprintf(progress.text, sizeof progress.text, "%.1f %s in %.3f s, %.2f GB/s", total,
                  unit_name, seconds, rate / 1e9);
     else
         snprintf(progress.text, sizeof progress.text, "%.1f of %.1f %s, %.2f GB/s, %.0f s left",

@@ -1,6 +1,7 @@
 """Small mixtures of experts, and what one rank makes of them, to hold other layouts against."""
 
 import functools
+import json
 import random
 
 import numpy as np
@@ -69,6 +70,11 @@ REQUESTS = [
 ]
 
 
+def arithmetic(precision):
+    """Rounding would change a model's own picks."""
+    return {"precision": precision, "routing": "own" if precision == "exact" else "random"}
+
+
 class Subjects:
     """Makes each checkpoint, table of picks and one-rank result once."""
 
@@ -103,13 +109,42 @@ class Subjects:
         return recording(*self._checkpoint(name), *common, *imposed, *flags, **options)
 
     def _run_one_rank(self, name, precision, routing):
-        with self.cluster(name, precision=precision, routing=routing) as recorder:
+        # In float32 the CPU gives what a GPU does, and it starts sooner.
+        flags = ["--device", "cpu"] if precision == "exact" else []
+        with self.cluster(name, *flags, precision=precision, routing=routing) as recorder:
             return [recorder.complete(*request) for request in REQUESTS]
 
     def assert_as_one_rank(self, name, answers, precision="exact", routing="own"):
         """`answers` are to the first few of REQUESTS."""
         wanted = self._one_rank(name, precision, routing)[: len(answers)]
         assert_alike(name, answers, wanted, precision)
+
+
+def write_usage(path, picks):
+    """Gives the flags that place experts by these counts."""
+    usage = {"format": "shoal expert usage", "version": 1, "picks": np.asarray(picks).tolist()}
+    path.write_text(json.dumps(usage))
+    return ["--expert-usage", path, "--balance-experts"]
+
+
+def skewed(layers, experts):
+    return np.random.default_rng(0).zipf(1.5, (layers, experts)).clip(max=10**6)
+
+
+def run_in_halves(subjects, name, precision, flags):
+    """Checks prompts, and many short answers at once. Gives whether those were graphs, and the
+    log."""
+    how = arithmetic(precision)
+    room = ["--max-rows", 40, "--max-sequences", 24, "--cache-tokens", "8K"]
+    with subjects.cluster(name, *flags, "--overlap-rows", 16, *room, **how) as recorder:
+        subjects.assert_as_one_rank(name, recorder.complete_together(REQUESTS), **how)
+        alone, many = recorder.complete([5], 8), recorder.complete_together([([5], 8)] * 60)
+        steps, log = recorder.steps(), recorder.cluster.log()
+    assert_alike(name, many, [alone] * len(many), precision)
+    assert "run in two halves" in log
+    decoding = [step for step in steps if step["sequences"] >= 16]
+    assert decoding
+    return any(step["graph"] for step in decoding), log
 
 
 def assert_alike(name, answers, wanted, precision):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from layouts import EXPERTS, REQUESTS, Subjects
+from layouts import EXPERTS, REQUESTS, Subjects, arithmetic, skewed, write_usage
 from recorded import assert_exact, recording
 
 from bench import balance
@@ -15,37 +15,23 @@ from harness import LONG, serve, shoal
 from reference.cases import SYNTHETIC
 
 
-def write_usage(path, picks):
-    usage = {"format": "shoal expert usage", "version": 1, "picks": np.asarray(picks).tolist()}
-    path.write_text(json.dumps(usage))
-    return ["--expert-usage", path, "--balance-experts"]
-
-
-def skewed(layers, experts):
-    return np.random.default_rng(0).zipf(1.5, (layers, experts)).clip(max=10**6)
-
-
 @pytest.mark.parametrize(
-    ("device", "name", "precision", "layout"),
+    ("name", "precision", "layout"),
     [
-        ("cpu", "v4", "exact", ["--dp", 2, "--tp", 2]),
-        pytest.param("cpu", "v4", "native", ["--dp", 3], marks=LONG),
-        pytest.param("cpu", "qwen", "exact", ["--tp", 2, "--whole-experts"], marks=LONG),
-        pytest.param("cuda", "real", "native", ["--dp", 2], marks=pytest.mark.gpu),
-        pytest.param(
-            "cuda", "real", "native", ["--tp", 2, "--whole-experts"], marks=pytest.mark.gpu
-        ),
+        ("v4", "exact", ["--dp", 2, "--tp", 2]),
+        pytest.param("v4", "native", ["--dp", 3], marks=LONG),
+        pytest.param("qwen", "exact", ["--tp", 2, "--whole-experts"], marks=LONG),
     ],
 )
-def test_a_balanced_layout_gives_what_one_rank_gives(tmp_path, device, name, precision, layout):
-    subjects = Subjects(tmp_path, device)
+def test_a_balanced_layout_gives_what_one_rank_gives(tmp_path, name, precision, layout):
+    subjects = Subjects(tmp_path, "cpu")
     flags = write_usage(tmp_path / "usage", skewed(3 if name == "qwen" else 2, EXPERTS[name]))
-    arithmetic = {"precision": precision, "routing": "own" if precision == "exact" else "random"}
-    with subjects.cluster(name, *layout, *flags, "--expert-copies", 2, **arithmetic) as recorder:
+    how = arithmetic(precision)
+    with subjects.cluster(name, *layout, *flags, "--expert-copies", 2, **how) as recorder:
         alone = recorder.complete(*REQUESTS[0])
         together = recorder.complete_together(REQUESTS)
         assert re.search(r"balance: [468] copies a layer", recorder.cluster.log())
-    subjects.assert_as_one_rank(name, together, **arithmetic)
+    subjects.assert_as_one_rank(name, together, **how)
     if precision == "exact":
         assert np.array_equal(alone.by_position(), together[0].by_position())
 

@@ -2,7 +2,17 @@
 
 import pytest
 from gpu_rig import DEVICE, MARKS, ON_GPU
-from layouts import REQUESTS, Subjects, assert_teams_kept_step
+from layouts import (
+    EXPERTS,
+    REQUESTS,
+    ROUTED_LAYERS,
+    Subjects,
+    arithmetic,
+    assert_teams_kept_step,
+    run_in_halves,
+    skewed,
+    write_usage,
+)
 
 pytestmark = MARKS
 
@@ -14,10 +24,10 @@ def subjects(tmp_path_factory):
 
 def run_as_one_rank(subjects, name, precision, flags):
     """One request alone, and then all together. Gives the steps and the log."""
-    arithmetic = {"precision": precision, "routing": "own" if precision == "exact" else "random"}
-    with subjects.cluster(name, *flags, **arithmetic) as recorder:
+    how = arithmetic(precision)
+    with subjects.cluster(name, *flags, **how) as recorder:
         for answers in [recorder.complete(*REQUESTS[0])], recorder.complete_together(REQUESTS):
-            subjects.assert_as_one_rank(name, answers, **arithmetic)
+            subjects.assert_as_one_rank(name, answers, **how)
         return recorder.steps(), recorder.cluster.log()
 
 
@@ -89,3 +99,19 @@ def test_two_stages(subjects, name, precision, dp, tp, transport):
     assert ("pass their rows on over NCCL" in log) == uses_nccl
     graphs = [step["graph"] for step in steps if step["team"] == 0]
     assert graphs[:5] + graphs[-3:] == [False] * 2 + [uses_nccl] * 6
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "tp", "transport"),
+    [
+        ("real", "native", 1, "peer"),
+        ("v4", "exact", 2, "auto"),
+        ("qwen", "native", 1, "ucx"),
+    ],
+)
+def test_halves_with_copies_of_experts(subjects, tmp_path, name, precision, tp, transport):
+    usage = write_usage(tmp_path / "usage", skewed(ROUTED_LAYERS[name][-1] + 1, EXPERTS[name]))
+    flags = ["--dp", 2, "--tp", tp, "--transport", transport, *usage]
+    in_graphs, log = run_in_halves(subjects, name, precision, flags)
+    assert in_graphs == (ON_GPU and transport != "ucx")
+    assert f"balance: {2 * tp} copies a layer" in log

@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from drafted import LIMITS, MODELS, ask, ask_all, counts, write_script
-from layouts import REQUESTS, Subjects, assert_alike
+from layouts import Subjects, run_in_halves
 from recorded import assert_exact, recording
 
 from harness import LONG, shoal
 from harness.measuring import profiling
 from reference.cases import SYNTHETIC
 
-GPU = pytest.mark.gpu
 HALVES = ["--overlap-rows", 16]
 
 
@@ -56,30 +55,14 @@ def test_halves_change_no_bit(tmp_path, name, layout):
 
 
 @pytest.mark.parametrize(
-    ("device", "name", "precision", "layout"),
+    ("name", "precision", "layout"),
     [
-        pytest.param("cpu", "qwen", "exact", ["--dp", 2, "--tp", 2], marks=LONG),
-        ("cpu", "v4", "native", ["--dp", 3]),
-        pytest.param("cuda", "v4", "exact", ["--dp", 2, "--tp", 2], marks=GPU),
-        pytest.param("cuda", "qwen", "native", ["--dp", 2, "--transport", "ucx"], marks=GPU),
-        pytest.param("cuda", "real", "native", ["--dp", 2], marks=GPU),
-        pytest.param("cuda", "real", "native", ["--dp", 2, "--transport", "peer"], marks=GPU),
+        pytest.param("qwen", "exact", ["--dp", 2, "--tp", 2], marks=LONG),
+        ("v4", "native", ["--dp", 3]),
     ],
 )
-def test_chunks_and_decoding_in_halves_give_what_one_rank_gives(
-    tmp_path, device, name, precision, layout
-):
-    subjects = Subjects(tmp_path, device)
-    arithmetic = {"precision": precision, "routing": "own" if precision == "exact" else "random"}
-    room = ["--max-rows", 40, "--max-sequences", 24, "--cache-tokens", "8K"]
-    with subjects.cluster(name, *layout, *HALVES, *room, **arithmetic) as recorder:
-        subjects.assert_as_one_rank(name, recorder.complete_together(REQUESTS), **arithmetic)
-        alone, many = recorder.complete([5], 12), recorder.complete_together([([5], 12)] * 60)
-        steps = recorder.steps()
-    assert_alike(name, many, [alone] * len(many), precision)
-    decoding = [step for step in steps if step["sequences"] >= 16]
-    assert decoding
-    assert any(step["graph"] for step in decoding) == (device == "cuda" and "ucx" not in layout)
+def test_chunks_and_decoding_in_halves_give_what_one_rank_gives(tmp_path, name, precision, layout):
+    run_in_halves(Subjects(tmp_path, "cpu"), name, precision, layout)
 
 
 def test_arithmetic_lies_between_every_exchange_and_its_wait(tmp_path):

@@ -6,10 +6,6 @@
 
 enum {
     CONVERSION_CELLS = 16384,
-    // Rows no longer than a page come from the disk whole in any case, and one call for each row's
-    // slice would take longer than the reading.
-    SHORT_ROW_BYTES = 4096,
-    SIEVE_BYTES = 64 << 10,
 };
 
 static shoal_status read_widened(const stored_tensor *stored, size_t first, size_t count,
@@ -59,39 +55,24 @@ static size_t whole_cell(const planned_tensor *planned, cell_block block, size_t
     return row * planned->pattern.whole_cols + col;
 }
 
-// The block's cells [begin, end), placed as they are stored, from runs of its tensor's whole rows.
-static shoal_status sieve_cells(const planned_tensor *planned, cell_block block, size_t begin,
-                                size_t end, char *to) {
-    char sieve[SIEVE_BYTES];
-    size_t cell_bytes = stored_cell_bytes(planned), last = whole_cell(planned, block, end - 1);
-    size_t held_first = 0, held_end = 0;
-    for (size_t cell = begin, count; cell < end; cell += count) {
-        count = MIN(end - cell, block.cols - cell % block.cols);
-        size_t first = whole_cell(planned, block, cell);
-        if (first + count > held_end) {
-            held_first = first;
-            held_end = MIN(first + SIEVE_BYTES / cell_bytes, last + 1);
-            TRY(stored_read(planned->stored, first * cell_bytes, (held_end - first) * cell_bytes,
-                            sieve));
-        }
-        memcpy(to + (cell - begin) * cell_bytes, sieve + (first - held_first) * cell_bytes,
-               count * cell_bytes);
-    }
-    return SHOAL_OK;
-}
-
 shoal_status part_read_cells(const planned_tensor *planned, const weight_part *part, size_t begin,
                              size_t end, char *to) {
     cell_block block = part->block;
     size_t cell_bytes = fill_cell_bytes(part->placed), first = whole_cell(planned, block, begin);
     if (block.cols == planned->pattern.whole_cols)
         return read_run(planned, cell_bytes, first, end - begin, to);
+    stored_stripes stripes = {
+        .offset = first * cell_bytes,
+        .bytes = (end - begin) * cell_bytes,
+        .first_bytes = (block.cols - begin % block.cols) * cell_bytes,
+        .stripe_bytes = block.cols * cell_bytes,
+        .gap_bytes = (planned->pattern.whole_cols - block.cols) * cell_bytes,
+    };
+    if (stored_cell_bytes(planned) == cell_bytes && stored_can_sieve(planned->stored, stripes))
+        return stored_sieve(planned->stored, stripes, to);
     size_t span = whole_cell(planned, block, end - 1) + 1 - first;
     stored_expect(planned->stored, first * stored_cell_bytes(planned),
                   span * stored_cell_bytes(planned));
-    if (stored_cell_bytes(planned) == cell_bytes &&
-        planned->pattern.whole_cols * cell_bytes <= SHORT_ROW_BYTES)
-        return sieve_cells(planned, block, begin, end, to);
     for (size_t cell = begin, count; cell < end; cell += count) {
         count = MIN(end - cell, block.cols - cell % block.cols);
         TRY(read_run(planned, cell_bytes, whole_cell(planned, block, cell), count,

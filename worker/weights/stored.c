@@ -7,7 +7,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
+
+enum {
+    // A page: the disk gives such gaps in any case.
+    SIEVED_GAP_BYTES = 4096,
+};
 
 static const struct {
     const char *name;
@@ -59,16 +65,27 @@ shape_text shape_describe(const stored_shape *shape) {
     return out;
 }
 
-shoal_status stored_file_read(const stored_file *file, uint64_t offset, size_t bytes, void *to) {
-    for (size_t done = 0; done < bytes;) {
-        ssize_t got = pread(file->descriptor, (char *)to + done, bytes - done, offset + done);
+// Fills `pieces`, none of them empty, and uses their list up.
+static shoal_status read_pieces(const stored_file *file, uint64_t offset, struct iovec *pieces,
+                                int count) {
+    while (count) {
+        ssize_t got = preadv(file->descriptor, pieces, count, (off_t)offset);
         if (got == 0)
             return FAIL(SHOAL_DATA_LOSS, "%s was truncated while it was being read", file->path);
         if (got < 0 && errno != EINTR)
             return FAIL(SHOAL_DATA_LOSS, "cannot read %s: %s", file->path, strerror(errno));
-        done += got > 0 ? got : 0;
+        size_t filled = got > 0 ? got : 0;
+        offset += filled;
+        for (; count && filled >= pieces->iov_len; count--)
+            filled -= pieces++->iov_len;
+        if (count)
+            *pieces = (struct iovec){(char *)pieces->iov_base + filled, pieces->iov_len - filled};
     }
     return SHOAL_OK;
+}
+
+shoal_status stored_file_read(const stored_file *file, uint64_t offset, size_t bytes, void *to) {
+    return read_pieces(file, offset, &(struct iovec){to, bytes}, bytes > 0);
 }
 
 // Where the file has the tensor's byte, and how many from there on are in order.
@@ -96,6 +113,34 @@ shoal_status stored_read(const stored_tensor *stored, uint64_t offset, size_t by
         memcpy(&value, (char *)to + at, sizeof value);
         value = stored->change == VALUE_LESS_ONE ? value - 1 : logf(-value);
         memcpy((char *)to + at, &value, sizeof value);
+    }
+    return SHOAL_OK;
+}
+
+bool stored_can_sieve(const stored_tensor *stored, stored_stripes stripes) {
+    return stripes.gap_bytes <= SIEVED_GAP_BYTES && !stored->order.piece_bytes &&
+           stored->change == VALUE_KEPT;
+}
+
+// The calls are long and in order, so the system reads ahead by itself. stored_expect would make it
+// cache single pages, which take twice the time to read.
+shoal_status stored_sieve(const stored_tensor *stored, stored_stripes stripes, char *to) {
+    char gap[SIEVED_GAP_BYTES];
+    struct iovec pieces[UIO_MAXIOV];
+    uint64_t offset = stored->offset + stripes.offset;
+    for (size_t done = 0; done < stripes.bytes;) {
+        uint64_t start = offset;
+        int count = 0;
+        while (done < stripes.bytes && count + 2 <= UIO_MAXIOV) {
+            size_t bytes = done ? stripes.stripe_bytes : stripes.first_bytes;
+            bytes = MIN(bytes, stripes.bytes - done);
+            pieces[count++] = (struct iovec){to + done, bytes};
+            done += bytes;
+            offset += bytes + stripes.gap_bytes;
+            if (done < stripes.bytes)
+                pieces[count++] = (struct iovec){gap, stripes.gap_bytes};
+        }
+        TRY(read_pieces(stored->file, start, pieces, count));
     }
     return SHOAL_OK;
 }

@@ -99,5 +99,17 @@ shoal_status stored_file_read(const stored_file *file, uint64_t offset, size_t b
 // Any number of threads may read at once.
 shoal_status stored_read(const stored_tensor *stored, uint64_t offset, size_t bytes, void *to);
 
+// Of a matrix, the same columns of many rows. The first and the last stripe may be short.
+typedef struct stored_stripes {
+    uint64_t offset; // of the first byte wanted, in the tensor
+    size_t bytes;    // wanted in all
+    size_t first_bytes, stripe_bytes, gap_bytes;
+} stored_stripes;
+
+// Whether the gaps are so short that reading through them beats a call for each stripe.
+bool stored_can_sieve(const stored_tensor *stored, stored_stripes stripes);
+// Puts such stripes side by side, straight from the file.
+shoal_status stored_sieve(const stored_tensor *stored, stored_stripes stripes, char *to);
+
 // Tells the file system that these bytes are about to be read in small pieces.
 void stored_expect(const stored_tensor *stored, uint64_t offset, size_t bytes);

@@ -45,7 +45,7 @@ static void assert_fails_with(shoal_status status, const char *cause) {
 }
 
 typedef struct sample_weights {
-    matrix matrices[9];
+    matrix matrices[10];
     float *gain, *sinks;
     int32_t *table;
 } sample_weights;
@@ -67,6 +67,8 @@ static void declare_sample(weight_plan *plan, sample_weights *into, bool whole) 
         {MATRIX_FP8, {256, 384, {SLICE_COLUMNS, 128, 128}, {0, 1}, .stack = 0}},
         // Windows end inside its rows, and every reader has more than one.
         {MATRIX_MXFP4, {7000, 65536, {SLICE_COLUMNS, 128, 65280}, {0, 1}, .stack = 0}},
+        // Likewise, with gaps too long to read through.
+        {MATRIX_BF16, {3000, 6000, {SLICE_COLUMNS, 8, 3000}, {0, 1}, .stack = 0}},
         {MATRIX_FP8_ANY, {300, 400, {SLICE_COLUMNS, 256, 144}, {0, 1}, .stack = 0}},
         {MATRIX_NVFP4, {70, 96, {SLICE_COLUMNS, 16, 48}, {0, 1}, .stack = 0}},
         {MATRIX_F16, {70, 96, {SLICE_ROWS, 9, 20}, {0, 1}, .stack = 0}},

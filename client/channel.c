@@ -5,6 +5,7 @@
 #include "client/lifecycle.h"
 #include "common/clock.h"
 #include "common/numbers.h"
+#include "common/path.h"
 #include "proto/wire.h"
 
 #include <errno.h>
@@ -197,9 +198,7 @@ static char *fix_path(const char *given) {
     char *path;
     if (run_dir_choose(given, &path) != SHOAL_OK)
         return NULL;
-    char *here = *path == '/' ? NULL : getcwd(NULL, 0);
-    char *whole = memory_format("%s%s%s", here ? here : "", here ? "/" : "", path);
-    free(here);
+    char *whole = path_absolute(path);
     free(path);
     return whole;
 }

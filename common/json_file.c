@@ -10,15 +10,16 @@
 #include <string.h>
 #include <unistd.h>
 
-static shoal_status read_path(const char *path, json_t **object) {
+shoal_status json_path_read(const char *path, json_t **object) {
     FILE *file = fopen(path, "rbe");
     if (!file) {
         shoal_status code = errno == ENOENT ? SHOAL_NOT_FOUND : SHOAL_FAILED_PRECONDITION;
         return FAIL(code, "cannot open %s: %s", path, strerror(errno));
     }
-    char mark[3];
-    if (fread(mark, 1, sizeof mark, file) != sizeof mark || memcmp(mark, "\xef\xbb\xbf", 3) != 0)
-        rewind(file);
+    // A pipe cannot be rewound, but no JSON begins with the mark's first byte.
+    int first = getc(file);
+    if (first != 0xef || getc(file) != 0xbb || getc(file) != 0xbf)
+        ungetc(first, file);
     json_error_t error;
     json_t *root = json_loadf(file, JSON_ALLOW_NUL, &error);
     fclose(file);
@@ -34,7 +35,7 @@ static shoal_status read_path(const char *path, json_t **object) {
 
 shoal_status json_file_read(const char *folder, const char *name, json_t **object) {
     char *path = memory_format("%s/%s", folder, name);
-    shoal_status status = read_path(path, object);
+    shoal_status status = json_path_read(path, object);
     free(path);
     return status;
 }

@@ -1,6 +1,7 @@
 // Sums a profile's spans up, for each rank and for each of its phases: decode, prefill and denoise.
 #include "proto/profile_summary.h"
 
+#include "common/json_fields.h"
 #include "common/median.h"
 #include "common/numbers.h"
 
@@ -54,7 +55,7 @@ static bool holds(const phase *part, uint32_t step) {
 }
 
 static void add(const phase *part, json_t *row, const char *key, double amount) {
-    double so_far = json_number_value(json_object_get(row, key));
+    double so_far = figure(row, key);
     json_object_set_new(row, key, json_real(so_far + part->share * amount));
 }
 
@@ -153,14 +154,10 @@ static void add_steps(const phase *part) {
     free(seconds);
 }
 
-static double cell(const json_t *row, const char *key) {
-    return json_number_value(json_object_get(row, key));
-}
-
 static double column_sum(json_t *table, const char *key) {
     double sum = 0;
     for (void *at = json_object_iter(table); at; at = json_object_iter_next(table, at))
-        sum += cell(json_object_iter_value(at), key);
+        sum += figure(json_object_iter_value(at), key);
     return sum;
 }
 
@@ -169,10 +166,11 @@ static void finish_tiers(json_t *figures) {
     json_t *operations = json_object_get(figures, "operations");
     if (!tiers)
         return;
-    double hits = cell(tiers, "hits"), misses = cell(tiers, "fetched") + cell(tiers, "computed");
-    double claiming = cell(json_object_get(operations, "claim_experts"), "ms");
-    double fetching = cell(json_object_get(operations, "fetch_experts"), "ms");
-    double waiting = cell(json_object_get(operations, "await_lane"), "ms");
+    double hits = figure(tiers, "hits"),
+           misses = figure(tiers, "fetched") + figure(tiers, "computed");
+    double claiming = figure(json_object_get(operations, "claim_experts"), "ms");
+    double fetching = figure(json_object_get(operations, "fetch_experts"), "ms");
+    double waiting = figure(json_object_get(operations, "await_lane"), "ms");
     json_object_update_new(
         tiers,
         json_pack("{sf sf sf sf sf sf}", "hit_rate", hits / (hits + misses), "arithmetic_ms",
@@ -196,7 +194,7 @@ static const char *part_of_block(const char *operation, const char *kernel) {
 
 // A pass over the number of its blocks, so what little it has outside them is counted too.
 static void finish_block(const phase *step) {
-    double blocks = cell(step->figures, "blocks");
+    double blocks = figure(step->figures, "blocks");
     if (blocks <= 0)
         return;
     phase block = {.share = 1 / blocks, .figures = row_of(step->figures, "block")};
@@ -204,17 +202,17 @@ static void finish_block(const phase *step) {
     json_t *operation, *timed;
     json_object_foreach(json_object_get(step->figures, "operations"), name, operation) {
         add(&block, row_of(block.figures, part_of_block(name, "")), "floor_ms",
-            cell(operation, "floor_ms"));
+            figure(operation, "floor_ms"));
         json_object_foreach(json_object_get(operation, "kernels"), kernel, timed) {
             json_t *row = row_of(block.figures, part_of_block(name, kernel));
-            add(&block, row, "count", cell(timed, "count"));
-            add(&block, row, "ms", cell(timed, "ms"));
+            add(&block, row, "count", figure(timed, "count"));
+            add(&block, row, "ms", figure(timed, "ms"));
         }
     }
     json_object_foreach(json_object_get(step->figures, "collectives"), name, operation) {
         json_t *row = row_of(block.figures, "collectives");
         add(&block, row, "count", column_sum(json_object_get(operation, "kernels"), "count"));
-        add(&block, row, "ms", cell(operation, "ms"));
+        add(&block, row, "ms", figure(operation, "ms"));
     }
 }
 

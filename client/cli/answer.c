@@ -1,7 +1,7 @@
 #include "client/cli/answer.h"
 
-#include "client/cli/figures.h"
 #include "client/cli/remote.h"
+#include "common/json_file.h"
 #include "proto/message_json.h"
 
 #include <errno.h>

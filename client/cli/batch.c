@@ -1,12 +1,13 @@
 #include "client/cli/batch_send.h"
 #include "client/cli/commands.h"
-#include "client/cli/figures.h"
 #include "client/cli/http_client.h"
 #include "client/cli/model_folder.h"
 #include "client/cli/remote.h"
 #include "client/cli/signals.h"
 #include "client/cli/slurm.h"
 #include "common/clock.h"
+#include "common/json_fields.h"
+#include "common/json_file.h"
 #include "common/numbers.h"
 
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 // Turns a reply into a line's result, and counts it.
 #include "client/cli/batch_send.h"
-
-#include "client/cli/figures.h"
+#include "common/json_fields.h"
+#include "common/json_file.h"
 
 #include <event2/buffer.h>
 #include <event2/http.h>

@@ -2,6 +2,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/remote.h"
+#include "common/json_fields.h"
 #include "common/numbers.h"
 
 #include <math.h>

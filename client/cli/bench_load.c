@@ -3,6 +3,7 @@
 
 #include "client/cli/http_client.h"
 #include "common/clock.h"
+#include "common/json_fields.h"
 #include "common/progress.h"
 
 #include <event2/buffer.h>

@@ -1,6 +1,7 @@
 // A benchmark's figures, as JSON and as a table.
 #include "client/cli/bench.h"
 
+#include "common/json_fields.h"
 #include "common/numbers.h"
 
 #include <stdlib.h>

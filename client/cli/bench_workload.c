@@ -1,6 +1,7 @@
 // The requests of a benchmark, and when they arrive. Both follow from the seed.
 #include "client/cli/bench.h"
 
+#include "common/json_fields.h"
 #include "common/numbers.h"
 #include "common/text_file.h"
 
@@ -30,7 +31,7 @@ static shoal_status check_line(const json_t *line) {
         return FAIL(SHOAL_INVALID_ARGUMENT, "input_tokens must be a whole number from 1 to %d",
                     MOST_TOKENS);
     const json_t *first = json_array_get(json_object_get(line, "prompt"), 0);
-    if ((first && !json_is_integer(first)) || json_number_value(json_object_get(line, "n")) > 1)
+    if ((first && !json_is_integer(first)) || figure(line, "n") > 1)
         return FAIL(SHOAL_INVALID_ARGUMENT, "it asks for more than one answer");
     return SHOAL_OK;
 }

@@ -13,12 +13,8 @@ static shoal_status check(const settings *values) {
     TRY(model_folder_find(model, &folder));
     settings forwarded = *values;
     forwarded.given[SETTING_model] = NULL;
-
-    string_array words = {0};
-    words_append(&words, "check", folder, NULL);
-    settings_forward(&forwarded, FOR_CHECK, &words);
-    shoal_status status = process_become("shoal-worker", (int)words.count, words.items);
-    string_array_free(&words);
+    const char *words[] = {"check", folder, NULL};
+    shoal_status status = process_become("shoal-worker", words, &forwarded, FOR_CHECK);
     free(folder);
     return status;
 }

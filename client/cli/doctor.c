@@ -68,20 +68,14 @@ static shoal_status submit(const settings *values) {
     return status;
 }
 
-static shoal_status become_rank(const settings *values) {
-    string_array words = {0};
-    words_append(&words, "doctor", NULL);
-    settings_forward(values, FOR_DOCTOR_RANK, &words);
-    shoal_status status = process_become("shoal-worker", (int)words.count, words.items);
-    string_array_free(&words);
-    return status;
-}
-
 static shoal_status doctor(const settings *values) {
     if (values->slurm)
         return submit(values);
     // Both mpirun and srun --mpi=pmix set this in the ranks that they start.
-    return getenv("PMIX_RANK") ? become_rank(values) : launch(values);
+    if (getenv("PMIX_RANK"))
+        return process_become("shoal-worker", (const char *[]){"doctor", NULL}, values,
+                              FOR_DOCTOR_RANK);
+    return launch(values);
 }
 
 const command doctor_command = {

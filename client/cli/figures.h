@@ -5,15 +5,6 @@
 #include "common/median.h"
 #include "common/settings.h"
 
-// The number under this key, or 0.
-static inline double figure(const json_t *object, const char *key) {
-    return json_number_value(json_object_get(object, key));
-}
-
-static inline const char *caption(const json_t *object, const char *key) {
-    return json_string_value(json_object_get(object, key));
-}
-
 // Results are opened before they are measured, so that a bad path loses none. NULL gives NULL.
 shoal_status result_file_open(const char *path, FILE **file);
 // Takes NULL.

@@ -1,5 +1,6 @@
 // Works on the run directory's files alone, so no cluster need be running.
 #include "client/cli/commands.h"
+#include "common/json_file.h"
 #include "common/numbers.h"
 #include "common/run_dir.h"
 #include "proto/api_keys.h"
@@ -178,7 +179,7 @@ static shoal_status change_keys(const settings *values,
     shoal_status status = api_keys_change(folder, change, &order);
     free(folder);
     if (status == SHOAL_OK && *order.text && values->json)
-        printf("{\"name\": \"%s\", \"key\": \"%s\"}\n", order.name, order.text);
+        json_print(json_pack("{ss ss}", "name", order.name, "key", order.text));
     else if (status == SHOAL_OK && *order.text)
         puts(order.text);
     return status;

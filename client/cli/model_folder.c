@@ -4,6 +4,7 @@
 #include "common/gguf.h"
 #include "common/json_file.h"
 #include "common/numbers.h"
+#include "common/path.h"
 #include "common/video_checkpoint.h"
 
 #include <ctype.h>
@@ -83,27 +84,20 @@ static char *find_snapshot(const char *model) {
     return snapshot;
 }
 
-static bool has_file(const char *folder, const char *name) {
-    char *path = memory_format("%s/%s", folder, name);
-    bool found = access(path, F_OK) == 0;
-    free(path);
-    return found;
-}
-
 // An interrupted download, or another program's, leaves only some of the files.
 static bool can_be_served(const char *snapshot) {
-    if (!has_file(snapshot, "config.json") || !has_file(snapshot, "tokenizer.json") ||
-        !has_file(snapshot, "tokenizer_config.json"))
+    if (!path_holds(snapshot, "config.json") || !path_holds(snapshot, "tokenizer.json") ||
+        !path_holds(snapshot, "tokenizer_config.json"))
         return false;
     json_t *index, *shard;
     if (json_file_read(snapshot, "model.safetensors.index.json", &index) != SHOAL_OK)
-        return has_file(snapshot, "model.safetensors");
+        return path_holds(snapshot, "model.safetensors");
     bool whole = true;
     const char *tensor, *previous = "";
     json_object_foreach(json_object_get(index, "weight_map"), tensor, shard) {
         const char *name = json_string_value(shard);
         if (whole && name && strcmp(name, previous) != 0) {
-            whole = has_file(snapshot, name);
+            whole = path_holds(snapshot, name);
             previous = name;
         }
     }
@@ -120,11 +114,11 @@ static bool is_whole(const char *snapshot) {
     json_t *tree = NULL, *facts;
     bool whole = can_be_served(snapshot);
     if (json_file_read(snapshot, list, &tree) != SHOAL_OK || !json_object_get(tree, "files"))
-        whole &= has_file(snapshot, "generation_config.json") || has_file(snapshot, note);
+        whole &= path_holds(snapshot, "generation_config.json") || path_holds(snapshot, note);
     json_object_foreach(json_object_get(tree, "files"), name, facts) {
         for (size_t index = 0; index < COUNT_OF(needed_files); index++)
             if (strcmp(needed_files[index], name) == 0)
-                whole &= has_file(snapshot, name);
+                whole &= path_holds(snapshot, name);
     }
     json_decref(tree);
     free(note);
@@ -168,7 +162,7 @@ static shoal_status make_file_absolute(const char *path, char **absolute) {
     char *parent = memory_format("%.*s.", (int)(name - path), path);
     char *folder = realpath(parent, NULL);
     bool is_shard =
-        folder && strncmp(name, "model", strlen("model")) == 0 && has_file(folder, "config.json");
+        folder && strncmp(name, "model", strlen("model")) == 0 && path_holds(folder, "config.json");
     bool is_model = folder && (gguf_is_named(path) || (!is_shard && is_video_checkpoint(path)));
     if (is_model)
         *absolute = memory_format("%s/%s", folder, name);
@@ -230,6 +224,15 @@ static shoal_status find_gguf_on_hub(const char *model, size_t length, char **ab
     return status;
 }
 
+// Takes the snapshot, which is NULL if a fetch has left none.
+static shoal_status take_snapshot(const char *model, char *snapshot, char **folder) {
+    if (!snapshot)
+        return FAIL(SHOAL_NOT_FOUND, "`hf download` did not put %s in the hub cache", model);
+    shoal_status status = make_absolute(snapshot, folder);
+    free(snapshot);
+    return status;
+}
+
 shoal_status model_folder_find(const char *model, char **folder) {
     size_t repository = gguf_repository_length(model);
     if (repository && access(model, F_OK) != 0)
@@ -249,26 +252,18 @@ shoal_status model_folder_find(const char *model, char **folder) {
                         status_message());
         TRY(status);
         snapshot = find_snapshot(model);
-        if (!snapshot)
-            return FAIL(SHOAL_NOT_FOUND, "`hf download` did not put %s in the hub cache", model);
     }
-    shoal_status status = make_absolute(snapshot, folder);
-    free(snapshot);
-    return status;
+    return take_snapshot(model, snapshot, folder);
 }
 
 shoal_status model_folder_find_config(const char *model, char **folder) {
     if (access(model, F_OK) == 0 || !is_hub_name(model))
         return model_folder_find(model, folder);
     char *snapshot = find_snapshot(model);
-    if (!snapshot || !has_file(snapshot, "config.json")) {
+    if (!snapshot || !path_holds(snapshot, "config.json")) {
         free(snapshot);
         TRY(fetch(model, needed_files, 1));
         snapshot = find_snapshot(model);
     }
-    if (!snapshot)
-        return FAIL(SHOAL_NOT_FOUND, "`hf download` did not put %s in the hub cache", model);
-    shoal_status status = make_absolute(snapshot, folder);
-    free(snapshot);
-    return status;
+    return take_snapshot(model, snapshot, folder);
 }

@@ -13,12 +13,8 @@ static shoal_status plan(const settings *values) {
     TRY(model_folder_find_config(model, &folder));
     settings forwarded = *values;
     forwarded.given[SETTING_model] = NULL;
-
-    string_array words = {0};
-    words_append(&words, "plan", folder, NULL);
-    settings_forward(&forwarded, FOR_PLAN, &words);
-    shoal_status status = process_become("shoal-worker", (int)words.count, words.items);
-    string_array_free(&words);
+    const char *words[] = {"plan", folder, NULL};
+    shoal_status status = process_become("shoal-worker", words, &forwarded, FOR_PLAN);
     free(folder);
     return status;
 }

@@ -84,16 +84,19 @@ shoal_status process_start(const string_array *words, int output, int errors, pi
     return SHOAL_OK;
 }
 
-shoal_status process_become(const char *name, int count, char **words) {
+shoal_status process_become(const char *name, const char *const *words, const settings *values,
+                            settings_user user) {
     char *program;
     TRY(process_find_beside(name, &program));
-    char **argv = NEW(char *, count + 2);
-    argv[0] = program;
-    memcpy(argv + 1, words, count * sizeof *argv);
-    execv(program, argv);
+    string_array argv = {0};
+    ARRAY_PUSH(&argv, program);
+    for (; *words; words++)
+        words_append(&argv, *words, NULL);
+    settings_forward(values, user, &argv);
+    ARRAY_PUSH(&argv, NULL);
+    execv(program, argv.items);
     status_set_message("cannot run %s: %s", program, strerror(errno));
-    free(argv);
-    free(program);
+    string_array_free(&argv);
     return SHOAL_FAILED_PRECONDITION;
 }
 

@@ -19,9 +19,10 @@ shoal_status process_find_beside(const char *name, char **path);
 // no such program.
 shoal_status process_start(const string_array *words, int output, int errors, pid_t *pid);
 
-// Becomes the program `name` in this one's folder, with `words` as its arguments. Returns only on
-// failure.
-shoal_status process_become(const char *name, int count, char **words);
+// Becomes the program `name` in this one's folder. It gets `words`, up to a NULL, and then those of
+// the settings that `user` takes. Returns only on failure.
+shoal_status process_become(const char *name, const char *const *words, const settings *values,
+                            settings_user user);
 
 // Makes this process the parent of any descendant that loses its own.
 void process_adopt_orphans(void);

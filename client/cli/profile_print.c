@@ -1,6 +1,7 @@
 // A profile's summary as tables.
 #include "client/cli/profile.h"
 
+#include "common/json_fields.h"
 #include "common/numbers.h"
 
 #include <stdlib.h>

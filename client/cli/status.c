@@ -1,6 +1,6 @@
 #include "client/cli/commands.h"
-#include "client/cli/figures.h"
 #include "client/cli/remote.h"
+#include "common/json_file.h"
 #include "proto/message_json.h"
 
 #include <inttypes.h>

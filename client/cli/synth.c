@@ -3,12 +3,8 @@
 
 // Only the worker knows models.
 static shoal_status synthesise(const settings *values) {
-    string_array words = {0};
-    words_append(&words, "synth", values->arguments[0], values->arguments[1], NULL);
-    settings_forward(values, FOR_SYNTH, &words);
-    shoal_status status = process_become("shoal-worker", (int)words.count, words.items);
-    string_array_free(&words);
-    return status;
+    const char *words[] = {"synth", values->arguments[0], values->arguments[1], NULL};
+    return process_become("shoal-worker", words, values, FOR_SYNTH);
 }
 
 const command synth_command = {

@@ -1,11 +1,12 @@
 // Runs the checks on one cluster, starts others where a check needs other flags, and sums up.
 #include "client/cli/commands.h"
-#include "client/cli/figures.h"
 #include "client/cli/model_folder.h"
 #include "client/cli/process.h"
 #include "client/cli/remote.h"
 #include "client/cli/verify_checks.h"
 #include "client/cli/verify_prompts.h"
+#include "common/json_fields.h"
+#include "common/json_file.h"
 #include "common/numbers.h"
 #include "common/run_dir.h"
 #include "common/spelling.h"
@@ -305,11 +306,7 @@ static shoal_status record(const settings *values) {
     if (values->is_flag[SETTING_model] || values->is_flag[SETTING_served_name])
         return FAIL(SHOAL_INVALID_ARGUMENT, "the other server's model is --remote-model NAME");
     TRY(own_cluster_check_flags(values, FOR_VERIFY, false, "`record` starts none"));
-    string_array words = {0};
-    settings_forward(values, FOR_VERIFY, &words);
-    shoal_status status = process_become("shoal-record", (int)words.count, words.items);
-    string_array_free(&words);
-    return status;
+    return process_become("shoal-record", (const char *[]){NULL}, values, FOR_VERIFY);
 }
 
 static shoal_status verify(const settings *values) {

@@ -1,10 +1,10 @@
 // Compares a cluster with what `shoal verify record` took from another server.
-#include "client/cli/figures.h"
 #include "client/cli/verify_checks.h"
 #include "client/cli/verify_prompts.h"
+#include "common/json_fields.h"
+#include "common/json_file.h"
 #include "common/numbers.h"
 
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,11 +36,7 @@ static shoal_status check_case(json_t *recorded) {
 }
 
 shoal_status recording_read(const char *path, json_t **recording) {
-    char *folder = memory_format("%s", path), *name = memory_format("%s", path);
-    shoal_status status = json_file_read(dirname(folder), basename(name), recording);
-    free(folder);
-    free(name);
-    TRY(status);
+    TRY(json_path_read(path, recording));
     json_t *cases = json_object_get(*recording, "cases");
     if (json_is_integer(json_object_get(*recording, "version")) &&
         figure(*recording, "version") > RECORDING_VERSION)

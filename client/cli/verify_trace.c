@@ -1,8 +1,8 @@
 #include "client/cli/verify_trace.h"
 
-#include "client/cli/figures.h"
 #include "client/cli/remote.h"
 #include "client/cli/verify_prompts.h"
+#include "common/json_fields.h"
 #include "common/numbers.h"
 
 #include <math.h>

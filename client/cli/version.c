@@ -19,6 +19,7 @@ void version_print(void) {
            jansson_version_str());
     fflush(stdout);
     // Only the worker links MPI and CUDA.
-    process_become("shoal-worker", 1, (char *[]){"libraries"});
+    process_become("shoal-worker", (const char *[]){"libraries", NULL}, &settings_defaults,
+                   FOR_WORKER);
     printf("%s\n", status_message());
 }

@@ -1,9 +1,11 @@
 // shoal-record, which is `shoal verify record`: stores another server's log-probabilities. It asks
 // only for those of generated tokens, since few servers can score a prompt.
-#include "client/cli/figures.h"
 #include "client/cli/verify_prompts.h"
 #include "common/command_end.h"
+#include "common/json_fields.h"
+#include "common/json_file.h"
 #include "common/numbers.h"
+#include "common/settings.h"
 #include "proto/wire.h"
 
 #include <curl/curl.h>

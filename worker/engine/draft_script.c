@@ -1,6 +1,7 @@
 #include "worker/engine/draft_script.h"
 
-#include <jansson.h>
+#include "common/json_file.h"
+
 #include <stdlib.h>
 
 static shoal_status read_tokens(const json_t *ids, int vocab_size, token_list *tokens) {
@@ -17,12 +18,10 @@ static shoal_status read_tokens(const json_t *ids, int vocab_size, token_list *t
 }
 
 shoal_status draft_script_read(const char *path, int vocab_size, draft_script *script) {
-    json_error_t error;
-    json_t *object = json_load_file(path, 0, &error), *ids;
+    json_t *object, *ids;
+    if (json_path_read(path, &object) != SHOAL_OK)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "--draft-script %s: %s", path, status_message());
     shoal_status status = SHOAL_OK;
-    if (!json_is_object(object))
-        status = FAIL(SHOAL_INVALID_ARGUMENT, "--draft-script %s: %s", path,
-                      object ? "not a JSON object" : error.text);
     const char *seed;
     json_object_foreach(object, seed, ids) {
         ARRAY_PUSH(script, (scripted_tokens){.seed = strtoull(seed, NULL, 10)});

@@ -5,7 +5,6 @@
 #include "common/spelling.h"
 #include "worker/planner/cpu_rates.h"
 
-#include <libgen.h>
 #include <math.h>
 #include <sched.h>
 #include <stddef.h>
@@ -99,14 +98,11 @@ static shoal_status take_description(json_t *description, hardware *host) {
 }
 
 static shoal_status read_description(const char *path, hardware *host) {
-    char *folder = memory_format("%s", path), *name = memory_format("%s", path);
     json_t *description = NULL;
-    shoal_status status = json_file_read(dirname(folder), basename(name), &description);
+    shoal_status status = json_path_read(path, &description);
     if (status == SHOAL_OK)
         status = take_description(description, host);
     json_decref(description);
-    free(folder);
-    free(name);
     if (status == SHOAL_NOT_FOUND)
         return FAIL(status, "--hardware %.200s is not h100, h200 or cpu, nor a file", path);
     return status == SHOAL_OK ? status

@@ -1,4 +1,5 @@
 // shoal check: whether a download is whole and can be served, from its headers alone.
+#include "common/json_fields.h"
 #include "common/json_file.h"
 #include "common/model_files.h"
 #include "common/video_checkpoint.h"
@@ -79,7 +80,7 @@ static void print_facts(const json_t *facts) {
                  *served = json_object_get(facts, "served");
     size_t tensors = count_of(whole, "tensors"), bytes = count_of(whole, "bytes"),
            files = count_of(whole, "files");
-    printf("model       %s\n", json_string_value(json_object_get(facts, "model")));
+    printf("model       %s\n", caption(facts, "model"));
     printf("parameters  %s\n", count_text(count_of(facts, "parameters")).text);
     printf("checkpoint  %zu tensors, %s (%zu bytes), in %zu file%s\n", tensors,
            bytes_text(bytes).text, bytes, files, files > 1 ? "s" : "");

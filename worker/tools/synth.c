@@ -14,7 +14,6 @@
 
 #include <dirent.h>
 #include <errno.h>
-#include <libgen.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -135,11 +134,7 @@ static shoal_status read_config(const char *path, json_t **config) {
     struct stat about;
     if (gguf_is_named(path) || (stat(path, &about) == 0 && S_ISDIR(about.st_mode)))
         return model_file_read(path, "config.json", config);
-    char *folder = memory_format("%s", path), *name = memory_format("%s", path);
-    shoal_status status = json_file_read(dirname(folder), basename(name), config);
-    free(folder);
-    free(name);
-    return status;
+    return json_path_read(path, config);
 }
 
 // A real download must never be written over.

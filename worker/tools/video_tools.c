@@ -1,5 +1,6 @@
 #include "worker/tools/video_tools.h"
 
+#include "common/json_fields.h"
 #include "common/json_file.h"
 #include "worker/diffusion/source.h"
 #include "worker/tools/synth.h"
@@ -31,25 +32,17 @@ static json_t *describe_model(const video_model *network) {
                      "stages", stages, "has_tokenizer", network->tokenizer_path != NULL);
 }
 
-static double number_of(const json_t *object, const char *key) {
-    return json_number_value(json_object_get(object, key));
-}
-
-static const char *text_of(const json_t *object, const char *key) {
-    return json_string_value(json_object_get(object, key));
-}
-
 static void print_model(const json_t *facts) {
     size_t index;
     const json_t *next;
-    printf("model          %s\n", text_of(facts, "model"));
+    printf("model          %s\n", caption(facts, "model"));
     json_array_foreach(json_object_get(facts, "checkpoints"), index, next) {
-        printf("%-14s %.0f tensors, %.4g GB, in %s\n", text_of(next, "name"),
-               number_of(next, "tensors"), 1e-9 * number_of(next, "bytes"), text_of(next, "path"));
+        printf("%-14s %.0f tensors, %.4g GB, in %s\n", caption(next, "name"),
+               figure(next, "tensors"), 1e-9 * figure(next, "bytes"), caption(next, "path"));
     }
     json_array_foreach(json_object_get(facts, "stages"), index, next) {
         printf("%-14s %.4g GB of weights on the first rank's device while it runs\n",
-               text_of(next, "name"), 1e-9 * number_of(next, "bytes"));
+               caption(next, "name"), 1e-9 * figure(next, "bytes"));
     }
     if (json_is_false(json_object_get(facts, "has_tokenizer")))
         puts("warning        there is no tokenizer/tokenizer.json: prompts can only be token ids");

@@ -1,6 +1,7 @@
 // The arithmetic of `shoal profile` and `shoal bench`, on times that are made by hand.
 #include "client/cli/bench.h"
 #include "client/cli/profile.h"
+#include "common/json_fields.h"
 #include "common/numbers.h"
 
 #include <setjmp.h>

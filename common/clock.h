@@ -1,4 +1,4 @@
-// Monotonic time. Deadlines are values of clock_seconds().
+// Time, in seconds. Deadlines are values of clock_seconds(), which never goes back.
 #pragma once
 
 #include <time.h>
@@ -6,6 +6,12 @@
 static inline double clock_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static inline double unix_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 

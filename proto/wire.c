@@ -90,6 +90,20 @@ void *wire_unpack(wire_arena *arena, const ProtobufCMessageDescriptor *type, con
     return message;
 }
 
+void *wire_new(wire_arena *arena, const ProtobufCMessageDescriptor *type) {
+    void *message = arena_bytes(arena, type->sizeof_message);
+    protobuf_c_message_init(type, message);
+    return message;
+}
+
+void *wire_copy(wire_arena *arena, const ProtobufCMessage *message) {
+    byte_array packed = {0};
+    wire_pack(message, &packed);
+    void *copy = wire_unpack(arena, message->descriptor, packed.items, packed.count);
+    free(packed.items);
+    return copy;
+}
+
 bool wire_same_peer(const wire_peer *a, const wire_peer *b) {
     return a->size == b->size && memcmp(a->id, b->id, a->size) == 0;
 }

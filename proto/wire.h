@@ -40,6 +40,11 @@ void wire_pack(const ProtobufCMessage *message, byte_array *bytes);
 void *wire_unpack(wire_arena *arena, const ProtobufCMessageDescriptor *type, const void *data,
                   size_t size);
 
+// A message of `type` with no field set, and a copy of one with all that it points to. Both are in
+// the arena.
+void *wire_new(wire_arena *arena, const ProtobufCMessageDescriptor *type) ALWAYS_SUCCEEDS;
+void *wire_copy(wire_arena *arena, const ProtobufCMessage *message);
+
 // A connection to a ROUTER socket. The unused bytes are zero, so peers can be hashed and compared.
 typedef struct wire_peer {
     uint8_t size;

@@ -88,3 +88,13 @@ shoal_status admit_generations(const service *shared, account *payer, generation
     *retry_seconds = (int)fmin(fmax(ceil(wait), USUAL_RETRY_SECONDS), LONGEST_RETRY_SECONDS);
     return status;
 }
+
+shoal_status check_generations(const service *shared, const generation_array *runs) {
+    uint32_t given = (uint32_t)shared->options->check_context;
+    uint32_t context = given ? given : shared->model->max_context;
+    if (!context)
+        return FAIL(SHOAL_UNAVAILABLE, "the model is loading");
+    for (size_t i = 0; i < runs->count; i++)
+        TRY(generation_check_context(runs->items[i], context));
+    return SHOAL_OK;
+}

@@ -13,3 +13,6 @@ enum {
 // when to try again.
 shoal_status admit_generations(const service *shared, account *payer, generation *const *runs,
                                size_t count, router_callback on_news, int *retry_seconds);
+
+// For a request that is only to be checked: whether each fits the context. Any thread may call it.
+shoal_status check_generations(const service *shared, const generation_array *runs);

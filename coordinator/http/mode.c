@@ -1,6 +1,7 @@
 #include "coordinator/http/mode.h"
 
 #include "common/numbers.h"
+#include "coordinator/access/admission.h"
 #include "coordinator/http/errors.h"
 #include "coordinator/http/json_out.h"
 
@@ -26,18 +27,8 @@ void mode_apply(request_mode mode, const generation_array *runs) {
         runs->items[i]->background |= mode == MODE_BACKGROUND;
 }
 
-static shoal_status check_context(const service *shared, const generation_array *runs) {
-    uint32_t context = shared->options->check_context ? (uint32_t)shared->options->check_context
-                                                      : router_max_context(shared->routes);
-    if (!context)
-        return FAIL(SHOAL_UNAVAILABLE, "the model is loading");
-    for (size_t i = 0; i < runs->count; i++)
-        TRY(generation_check_context(runs->items[i], context));
-    return SHOAL_OK;
-}
-
 void mode_reply_checked(const service *shared, const generation_array *runs, exchange *talk) {
-    shoal_status status = check_context(shared, runs);
+    shoal_status status = check_generations(shared, runs);
     if (status != SHOAL_OK) {
         reply_error(talk, status, NULL);
         return;

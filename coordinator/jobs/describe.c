@@ -14,12 +14,6 @@ enum {
     LONGEST_PAGE = 100,
 };
 
-static void *new_message(wire_arena *arena, const ProtobufCMessageDescriptor *type) {
-    void *message = wire_arena_take(arena, 1, type->sizeof_message);
-    protobuf_c_message_init(type, message);
-    return message;
-}
-
 // A `string` field must be UTF-8, and a message may have been cut short.
 static char *valid_text(wire_arena *arena, const char *text) {
     size_t size = utf8_valid_prefix(view_of_text(text));
@@ -58,7 +52,7 @@ static double share_done(const video_job *made, take_progress now) {
 Shoal__Video *job_describe(const video_jobs *all, const video_job *made, wire_arena *arena) {
     const job_order *order = &made->order;
     take_progress now = progress_of(made);
-    Shoal__Video *video = new_message(arena, &shoal__video__descriptor);
+    Shoal__Video *video = wire_new(arena, &shoal__video__descriptor);
     video->id = (char *)made->id;
     video->model = valid_text(arena, made->model_name);
     video->state = (char *)job_state_names[made->state];
@@ -80,7 +74,7 @@ Shoal__Video *job_describe(const video_jobs *all, const video_job *made, wire_ar
     video->stage = made->take ? (char *)video_stage_names[now.stage] : "";
     video->passes = (uint32_t)(made->state == JOB_COMPLETED ? order->steps - 1 : now.passes);
     video->seconds_left = job_seconds_left(made);
-    video->times = new_message(arena, &shoal__video_times__descriptor);
+    video->times = wire_new(arena, &shoal__video_times__descriptor);
     video->times->text = made->seconds[WORKER__VIDEO_STAGE__STAGE_TEXT];
     video->times->denoise = made->seconds[WORKER__VIDEO_STAGE__STAGE_DENOISE];
     video->times->sound = made->seconds[WORKER__VIDEO_STAGE__STAGE_SOUND];
@@ -146,13 +140,13 @@ Shoal__Model *jobs_describe_model(const video_jobs *all, wire_arena *arena) {
     if (!all->model)
         return NULL;
     const Worker__VideoLimits *limits = all->model->video;
-    Shoal__Model *model = new_message(arena, &shoal__model__descriptor);
+    Shoal__Model *model = wire_new(arena, &shoal__model__descriptor);
     model->name = valid_text(arena, all->model->model_name);
     model->type = valid_text(arena, all->model->model_type);
     model->max_context = all->model->max_context;
     model->vocab_size = all->model->vocab_size;
     model->has_tokenizer = *limits->tokenizer_path != '\0';
-    Shoal__VideoRange *range = model->video = new_message(arena, &shoal__video_range__descriptor);
+    Shoal__VideoRange *range = model->video = wire_new(arena, &shoal__video_range__descriptor);
     range->side_multiple = limits->side_multiple;
     range->max_pixels = limits->max_pixels;
     range->max_aspect = limits->max_aspect;
@@ -168,8 +162,7 @@ Shoal__StatusReply *jobs_describe_cluster(const video_jobs *all, wire_arena *are
     Shoal__StatusReply *reply = describe_cluster(all->shared, arena);
     if (!all->model && !all->list.count && !all->shared->model->is_absent)
         return reply;
-    Shoal__VideoStatus *status = reply->video =
-        new_message(arena, &shoal__video_status__descriptor);
+    Shoal__VideoStatus *status = reply->video = wire_new(arena, &shoal__video_status__descriptor);
     status->model = jobs_describe_model(all, arena);
     if (status->model && all->shared->model->is_absent)
         reply->model = status->model;

@@ -3,6 +3,7 @@
 
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/path.h"
 #include "coordinator/access/accounts.h"
 #include "coordinator/jobs/order.h"
 #include "coordinator/jobs/take.h"
@@ -57,12 +58,10 @@ static void on_group(void *context, team *member) {
         return;
     if (is_known)
         facts.model_name = all->model->model_name;
-    byte_array packed = {0};
-    wire_pack(&facts.base, &packed);
-    wire_arena_clear(&all->model_arena);
-    all->model =
-        wire_unpack(&all->model_arena, &worker__register__descriptor, packed.items, packed.count);
-    free(packed.items);
+    wire_arena arena = {0}; // the name may be in the old one
+    all->model = wire_copy(&arena, &facts.base);
+    wire_arena_free(&all->model_arena);
+    all->model_arena = arena;
     takes_start(all);
 }
 
@@ -138,11 +137,9 @@ static shoal_status load(video_jobs *all) {
 
 // Absolute, so that ffmpeg cannot take it for an option or a protocol.
 static char *choose_root(const char *given, const char *run_path) {
-    const char *base = given ? given : run_path;
-    char *here = *base == '/' ? NULL : getcwd(NULL, 0);
-    char *root =
-        memory_format("%s%s%s%s", here ? here : "", here ? "/" : "", base, given ? "" : "/videos");
-    free(here);
+    char *usual = memory_format("%s/videos", run_path);
+    char *root = path_absolute(given ? given : usual);
+    free(usual);
     return root;
 }
 

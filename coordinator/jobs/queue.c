@@ -1,17 +1,12 @@
 #include "coordinator/jobs/queue.h"
 
+#include "common/clock.h"
 #include "common/log.h"
 #include "coordinator/access/admission.h"
 #include "coordinator/jobs/ffmpeg.h"
 #include "coordinator/jobs/take.h"
 
 #include <stdlib.h>
-
-double unix_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 typedef struct chore {
     offload_job job;

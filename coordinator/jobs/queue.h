@@ -28,8 +28,6 @@ struct video_jobs {
     bool has_ffmpeg;
 };
 
-double unix_seconds(void);
-
 // As offload_run, on a pool of one thread, but never on the loop.
 void jobs_start_chore(video_jobs *all, offload *thread, shoal_status (*work)(void *context),
                       void (*done)(void *context, shoal_status status), void *context);

@@ -77,11 +77,9 @@ static void take_sample(evutil_socket_t descriptor, short what, void *context) {
 
 history *history_open(const service *shared) {
     history *past = NEW(history, 1);
-    struct timespec wall;
-    clock_gettime(CLOCK_REALTIME, &wall);
     past->routes = shared->routes;
     past->sampled = clock_seconds();
-    past->epoch = (double)wall.tv_sec + 1e-9 * (double)wall.tv_nsec - past->sampled;
+    past->epoch = unix_seconds() - past->sampled;
     past->tick = timer_every(shared->loop, 1, take_sample, past);
     return past;
 }

@@ -1,5 +1,6 @@
 #include "coordinator/monitor/last_profile.h"
 
+#include "common/json_fields.h"
 #include "common/json_file.h"
 #include "proto/profile_summary.h"
 
@@ -45,8 +46,7 @@ static profiled_step mean_step(const json_t *summary) {
         if (!json_is_object(decode))
             continue;
         mean.ranks++;
-        mean.kernels +=
-            (json_number_value(json_object_get(decode, "kernels")) - mean.kernels) / mean.ranks;
+        mean.kernels += (figure(decode, "kernels") - mean.kernels) / mean.ranks;
         for (int part = 0; part < STEP_PARTS; part++)
             mean.seconds[part] +=
                 (milliseconds_of(decode, part) / 1e3 - mean.seconds[part]) / mean.ranks;

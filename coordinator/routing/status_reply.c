@@ -8,18 +8,12 @@
 // Uneven shards alone stay below this.
 static const double SLOW_RATIO = 1.5;
 
-static void *new_message(wire_arena *arena, const ProtobufCMessageDescriptor *type) {
-    void *message = wire_arena_take(arena, 1, type->sizeof_message);
-    protobuf_c_message_init(type, message);
-    return message;
-}
-
 static char *state_name(bool ready) {
     return (char *)router_state_name(ready ? ROUTER_READY : ROUTER_LOADING);
 }
 
 Shoal__Model *describe_model(const service *shared, wire_arena *arena) {
-    Shoal__Model *model = new_message(arena, &shoal__model__descriptor);
+    Shoal__Model *model = wire_new(arena, &shoal__model__descriptor);
     model->name = shared->model->name;
     model->type = shared->model->type;
     model->max_context = router_max_context(shared->routes);
@@ -29,7 +23,7 @@ Shoal__Model *describe_model(const service *shared, wire_arena *arena) {
 }
 
 static Shoal__TeamStatus *describe_team(const team *member, wire_arena *arena) {
-    Shoal__TeamStatus *status = new_message(arena, &shoal__team_status__descriptor);
+    Shoal__TeamStatus *status = wire_new(arena, &shoal__team_status__descriptor);
     status->index = member->facts->team_index;
     status->state = state_name(member->facts->ready);
     status->progress = member->progress;
@@ -49,7 +43,7 @@ static Shoal__TeamStatus *describe_team(const team *member, wire_arena *arena) {
 
 static Shoal__RankStatus *describe_rank(const team *member, size_t index, wire_arena *arena) {
     const Worker__Rank *rank = member->facts->ranks[index];
-    Shoal__RankStatus *status = new_message(arena, &shoal__rank_status__descriptor);
+    Shoal__RankStatus *status = wire_new(arena, &shoal__rank_status__descriptor);
     status->rank = rank->rank;
     status->team = member->facts->team_index;
     status->stage = rank->stage;
@@ -83,7 +77,7 @@ static void compare_ranks(Shoal__GroupStatus *group, uint32_t stage, wire_arena 
 static Shoal__GroupStatus *describe_group(const teams *all, team *const *members, size_t count,
                                           wire_arena *arena) {
     const Worker__Register *facts = members[0]->facts;
-    Shoal__GroupStatus *group = new_message(arena, &shoal__group_status__descriptor);
+    Shoal__GroupStatus *group = wire_new(arena, &shoal__group_status__descriptor);
     group->id = facts->group_id;
     group->state = state_name(facts->ready && teams_group_is_ready(all, members[0]));
     if (members[0]->leaving)
@@ -113,7 +107,7 @@ static Shoal__GroupStatus *describe_group(const teams *all, team *const *members
 static void describe_losses(const roll_call *roll, Shoal__StatusReply *reply, wire_arena *arena) {
     reply->lost_groups = wire_arena_take(arena, roll->verdicts.count, sizeof *reply->lost_groups);
     for (size_t i = 0; i < roll->verdicts.count; i++) {
-        Shoal__LostGroup *lost = new_message(arena, &shoal__lost_group__descriptor);
+        Shoal__LostGroup *lost = wire_new(arena, &shoal__lost_group__descriptor);
         lost->id = roll->verdicts.items[i].group_id;
         lost->cause = roll->verdicts.items[i].cause;
         reply->lost_groups[reply->n_lost_groups++] = lost;
@@ -121,7 +115,7 @@ static void describe_losses(const roll_call *roll, Shoal__StatusReply *reply, wi
 }
 
 Shoal__StatusReply *describe_cluster(const service *shared, wire_arena *arena) {
-    Shoal__StatusReply *reply = new_message(arena, &shoal__status_reply__descriptor);
+    Shoal__StatusReply *reply = wire_new(arena, &shoal__status_reply__descriptor);
     router_totals totals = router_get_totals(shared->routes);
     reply->version = SHOAL_VERSION;
     reply->held_requests = (uint32_t)router_held_requests(shared->routes);

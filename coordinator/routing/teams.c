@@ -5,6 +5,7 @@
 #include "common/numbers.h"
 #include "coordinator/loop/mailbox.h"
 #include "coordinator/loop/timer.h"
+#include "coordinator/routing/registration.h"
 #include "coordinator/routing/token_texts.h"
 
 #include <stdio.h>
@@ -179,60 +180,6 @@ bool teams_group_is_ready(const teams *all, const team *member) {
     return ready >= member->facts->dp;
 }
 
-static shoal_status check_registration(const teams *all, const Worker__Register *facts) {
-    const served_model *model = all->model;
-    if (!*facts->group_id || !facts->n_ranks || (facts->dp && facts->team_index >= facts->dp))
-        return FAIL(SHOAL_INVALID_ARGUMENT, "its registration has no group id, ranks or layout");
-    for (size_t i = 0; i < all->list.count; i++) {
-        const Worker__Register *other = all->list.items[i]->facts;
-        if (same_group(other, facts) && !other->video != !facts->video)
-            return FAIL(SHOAL_INVALID_ARGUMENT, "its group would serve both text and video");
-    }
-    if (facts->video)
-        return all->video.check(all->video.context, facts);
-    if (model->is_absent)
-        return FAIL(SHOAL_FAILED_PRECONDITION,
-                    "the cluster was started with a video model: to serve text too, start it with "
-                    "the language model, and add the video model with --join");
-    if (!facts->ready)
-        return SHOAL_OK;
-    if (strcmp(facts->model_type, model->type) != 0 ||
-        facts->vocab_size != (uint32_t)model->vocab_size)
-        return FAIL(SHOAL_FAILED_PRECONDITION,
-                    "it holds %s (%s, %u tokens), but the coordinator serves %s (%s, %d tokens)",
-                    facts->model_path, facts->model_type, facts->vocab_size, model->name,
-                    model->type, model->vocab_size);
-    if (!facts->max_context || !facts->dp)
-        return FAIL(SHOAL_INVALID_ARGUMENT, "its registration has no max_context or dp");
-    return SHOAL_OK;
-}
-
-static shoal_status check_checkpoint(const teams *all, const Worker__Register *facts) {
-    for (size_t i = 0; i < all->list.count; i++) {
-        const Worker__Register *other = all->list.items[i]->facts;
-        if (other->ready && !other->video == !facts->video &&
-            other->checkpoint != facts->checkpoint)
-            return FAIL(SHOAL_FAILED_PRECONDITION,
-                        "its checkpoint, %s, differs from that of group %s, %s", facts->model_path,
-                        other->group_id, other->model_path);
-    }
-    return SHOAL_OK;
-}
-
-// It still serves, so that a cluster can change over group by group.
-static void warn_of_other_format(const teams *all, const team *member) {
-    for (size_t i = 0; i < all->list.count; i++) {
-        const Worker__Register *own = member->facts, *other = all->list.items[i]->facts;
-        if (own->role && other->role && own->role != other->role &&
-            own->state_format != other->state_format) {
-            log_warning("no state can pass between groups %s and %s: give them the same --device, "
-                        "--precision and --draft",
-                        own->group_id, other->group_id);
-            return;
-        }
-    }
-}
-
 static team *insert(teams *all, const Worker__Register *facts) {
     size_t place = all->list.count;
     for (size_t i = 0; i < all->list.count; i++) {
@@ -250,23 +197,11 @@ static team *insert(teams *all, const Worker__Register *facts) {
     return all->list.items[place] = NEW(team, 1);
 }
 
-static void keep_facts(team *member, const Worker__Register *facts) {
-    byte_array packed = {0};
-    wire_pack(&facts->base, &packed);
-    wire_arena_clear(&member->arena);
-    member->facts =
-        wire_unpack(&member->arena, &worker__register__descriptor, packed.items, packed.count);
-    free(packed.items);
-}
-
 // `member` is NULL unless the team has registered in this epoch.
 static void enrol(teams *all, team *member, const wire_peer *peer, uint64_t epoch,
                   const Worker__Register *facts) {
-    shoal_status status = member && !member->facts->video != !facts->video
-                              ? FAIL(SHOAL_INVALID_ARGUMENT, "it changed between text and video")
-                              : check_registration(all, facts);
-    if (status == SHOAL_OK)
-        status = check_checkpoint(all, facts);
+    shoal_status status = registration_check(facts, member ? member->facts : NULL, all->model,
+                                             &all->list, all->video);
     if (status != SHOAL_OK) {
         log_warning("refused a worker: %s", status_message());
         send_shutdown(all, peer, epoch, status);
@@ -287,7 +222,8 @@ static void enrol(teams *all, team *member, const wire_peer *peer, uint64_t epoc
         member->peer = *peer;
         member->epoch = epoch;
     }
-    keep_facts(member, facts);
+    wire_arena_clear(&member->arena);
+    member->facts = wire_copy(&member->arena, &facts->base);
     member->silent_beats = 0;
     survey(all);
     send_heartbeat(all, peer, epoch);
@@ -305,7 +241,7 @@ static void enrol(teams *all, team *member, const wire_peer *peer, uint64_t epoc
              facts->n_ranks == 1 ? "" : "s", facts->max_context);
     if (!teams_group_is_ready(all, member))
         return;
-    warn_of_other_format(all, member);
+    registration_warn_of_format(facts, &all->list);
     all->listener.on_group_ready(all->listener.context, member);
 }
 

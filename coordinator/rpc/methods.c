@@ -1,6 +1,7 @@
 #include "coordinator/rpc/methods.h"
 
 #include "common/numbers.h"
+#include "coordinator/access/admission.h"
 #include "coordinator/jobs/jobs.h"
 #include "coordinator/routing/status_reply.h"
 #include "coordinator/rpc/video_methods.h"
@@ -8,18 +9,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-static shoal_status check(const served_model *model, generation_array *runs, packed_reply *packed) {
-    uint32_t context = model->max_context;
-    shoal_status status = context ? SHOAL_OK : FAIL(SHOAL_UNAVAILABLE, "the model is loading");
+static shoal_status check(const service *shared, generation_array *runs, packed_reply *packed) {
+    shoal_status status = check_generations(shared, runs);
     Shoal__Usage usage = generations_usage(runs->items, runs->count);
     Shoal__GenerateReply reply = SHOAL__GENERATE_REPLY__INIT;
     reply.usage = &usage;
     wire_pack(&reply.base, &packed->payload);
-    for (size_t i = 0; i < runs->count; i++) {
-        if (status == SHOAL_OK)
-            status = generation_check_context(runs->items[i], context);
+    for (size_t i = 0; i < runs->count; i++)
         generation_free(runs->items[i]);
-    }
     runs->count = 0;
     return status;
 }
@@ -29,7 +26,7 @@ static shoal_status generate(const service *shared, const void *message, request
     const Shoal__GenerateRequest *request = message;
     TRY(rpc_read_generations(store, shared->model, request, &result->stream.runs));
     if (request->check_only)
-        return check(shared->model, &result->stream.runs, &result->reply);
+        return check(shared, &result->stream.runs, &result->reply);
     rpc_stream_begin(&result->stream, request);
     return SHOAL_OK;
 }

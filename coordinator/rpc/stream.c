@@ -65,8 +65,8 @@ static void add_calls(const generation *run, wire_arena *arena, Shoal__GenerateR
         chunk->tool_calls = wire_arena_take(arena, chunk->n_tool_calls, sizeof *chunk->tool_calls);
     for (size_t i = 0; i < chunk->n_tool_calls; i++) {
         const call_piece *piece = &run->text.calls.items[i];
-        Shoal__ToolCall *call = chunk->tool_calls[i] = wire_arena_take(arena, 1, sizeof *call);
-        shoal__tool_call__init(call);
+        Shoal__ToolCall *call = chunk->tool_calls[i] =
+            wire_new(arena, &shoal__tool_call__descriptor);
         call->index = piece->index;
         call->arguments = data_of(&piece->arguments);
         call->ends = piece->ends;

@@ -72,6 +72,15 @@ def test_a_check_runs_nothing(client):
     assert client.call("Status")["requests"] == before
 
 
+def test_a_check_needs_no_group_with_check_context(tmp_path):
+    with coordinator(tmp_path, write_model(tmp_path / "m"), "--check-context", 8) as alone:
+        client = alone.client()
+        reply = client.call("Generate", prompt={"text": "a" * 7}, check_only=True)
+        assert reply["usage"]["prompt_tokens"] == 7
+        client.start("Generate", {"prompt": {"text": "a" * 8}, "check_only": True})
+        assert client.expect("END")["status"] == OUT_OF_RANGE
+
+
 def test_generate(client, team):
     client.start("Generate", PROMPT | {"top_logprobs": 1, "max_tokens": 5000})
     submit = team.take()

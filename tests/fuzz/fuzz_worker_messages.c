@@ -86,11 +86,14 @@ static void open_request(both_ends *ends, bool with_logprobs) {
 static void tell_team(both_ends *ends, text_view bytes) {
     const Worker__ToTeam *message =
         wire_unpack(&ends->arena, &worker__to_team__descriptor, bytes.bytes, bytes.size);
-    if (message && message->body_case == WORKER__TO_TEAM__BODY_SUBMIT) {
-        request asked = request_from_submit(message->submit, 1);
-        scheduler_submit(ends->engine, &asked, &ends->events);
-    } else if (message && message->body_case == WORKER__TO_TEAM__BODY_CANCEL) {
-        scheduler_cancel(ends->engine, message->cancel->request_id);
+    link_command command;
+    if (message && command_from_message(message, &command)) {
+        if (command.kind == COMMAND_SUBMIT)
+            scheduler_submit(ends->engine, &command.asked, &ends->events);
+        else if (command.kind == COMMAND_CANCEL)
+            scheduler_cancel(ends->engine, command.asked.id);
+        else
+            link_command_clear(&command);
     }
     if (scheduler_plan(ends->engine, ends->plan)) {
         const plan_header *header = ends->plan;

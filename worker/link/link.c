@@ -120,26 +120,7 @@ static void send_heartbeat(coordinator_link *link, const team_report *report) {
         SEND(link, progress, PROGRESS, &progress);
     }
     send_picks(link);
-    Worker__Heartbeat beat = WORKER__HEARTBEAT__INIT;
-    beat.step = report->load.steps;
-    beat.running = (uint32_t)report->load.running;
-    beat.waiting = (uint32_t)report->load.waiting;
-    beat.free_pages = (uint32_t)report->load.free_pages;
-    beat.preemptions = report->load.preemptions;
-    beat.spills = report->load.spills;
-    beat.rounds = report->load.rounds;
-    beat.drafted = report->load.drafted;
-    beat.accepted = report->load.accepted;
-    beat.fetches = report->load.fetches;
-    const cache_counts *experts = &report->tiers.cache;
-    beat.expert_hits = experts->hits;
-    beat.experts_fetched = experts->fetched;
-    beat.experts_computed = experts->computed;
-    beat.experts_admitted = experts->admitted;
-    beat.experts_streamed = report->tiers.streamed;
-    beat.expert_bytes = report->tiers.record_bytes;
-    beat.fetch_nanoseconds = experts->fetch_nanoseconds;
-    beat.lane_nanoseconds = experts->lane_nanoseconds;
+    Worker__Heartbeat beat = heartbeat_message(report->load, report->tiers);
     beat.leaving = *link->team.asked_to_leave;
     beat.n_own_seconds = (size_t)link->team.layout.tp * link->team.layout.pp;
     beat.own_seconds = wire_arena_take(&link->arena, beat.n_own_seconds, sizeof(float));
@@ -240,47 +221,18 @@ static void begin_epoch(coordinator_link *link) {
 }
 
 static void obey(coordinator_link *link, const Worker__ToTeam *message) {
-    switch (message->body_case) {
-    case WORKER__TO_TEAM__BODY_SUBMIT:
-        pass_on(link, (link_command){COMMAND_SUBMIT,
-                                     .asked = request_from_submit(message->submit, link->epoch)});
-        break;
-    case WORKER__TO_TEAM__BODY_CANCEL:
-        pass_on(link, (link_command){COMMAND_CANCEL, .asked.id = message->cancel->request_id});
-        break;
-    case WORKER__TO_TEAM__BODY_PROFILE:
-        pass_on(link,
-                (link_command){COMMAND_PROFILE, .profile = order_from_message(message->profile)});
-        break;
-    case WORKER__TO_TEAM__BODY_VOCABULARY:
-        pass_on(link, (link_command){COMMAND_VOCABULARY,
-                                     .texts = texts_from_message(message->vocabulary)});
-        break;
-    case WORKER__TO_TEAM__BODY_VIDEO_JOB: {
-        link_command command = {COMMAND_VIDEO_JOB,
-                                .video = {.id = message->video_job->id, .epoch = link->epoch}};
-        wire_pack(&message->video_job->base, &command.video.job);
+    link_command command;
+    if (command_from_message(message, &command)) {
         pass_on(link, command);
-        break;
-    }
-    case WORKER__TO_TEAM__BODY_VIDEO_TAKEN:
-        pass_on(link, (link_command){COMMAND_VIDEO_TAKEN,
-                                     .video = {.id = message->video_taken->job_id,
-                                               .taken_bytes = message->video_taken->bytes}});
-        break;
-    case WORKER__TO_TEAM__BODY_REGISTER_AGAIN:
+    } else if (message->body_case == WORKER__TO_TEAM__BODY_SHUTDOWN) {
+        end_with(link,
+                 FAIL((shoal_status)message->shutdown->status, "%s", message->shutdown->message));
+    } else if (message->body_case == WORKER__TO_TEAM__BODY_REGISTER_AGAIN) {
         if (link->ended) // it answers a heartbeat that crossed the Shutdown
-            break;
+            return;
         log_warning("the coordinator has lost this team: dropping its requests and registering");
         pass_on(link, (link_command){.kind = COMMAND_CANCEL_ALL});
         begin_epoch(link);
-        break;
-    case WORKER__TO_TEAM__BODY_SHUTDOWN:
-        end_with(link,
-                 FAIL((shoal_status)message->shutdown->status, "%s", message->shutdown->message));
-        break;
-    default:
-        break;
     }
 }
 

@@ -47,7 +47,7 @@ request request_from_submit(const Worker__Submit *submit, uint64_t epoch) {
     return asked;
 }
 
-token_texts texts_from_message(const Worker__Vocabulary *vocabulary) {
+static token_texts texts_from_message(const Worker__Vocabulary *vocabulary) {
     token_texts texts = {0};
     for (size_t i = 0; i < vocabulary->n_sizes; i++)
         ARRAY_PUSH(&texts.sizes, vocabulary->sizes[i]);
@@ -55,7 +55,7 @@ token_texts texts_from_message(const Worker__Vocabulary *vocabulary) {
     return texts;
 }
 
-profile_order order_from_message(const Worker__ProfileOrder *order) {
+static profile_order order_from_message(const Worker__ProfileOrder *order) {
     return (profile_order){.id = order->id,
                            .steps = (int)order->steps,
                            .decoding = (int)order->decoding,
@@ -63,10 +63,40 @@ profile_order order_from_message(const Worker__ProfileOrder *order) {
                            .most_bytes = order->most_bytes};
 }
 
+bool command_from_message(const Worker__ToTeam *message, link_command *command) {
+    switch (message->body_case) {
+    case WORKER__TO_TEAM__BODY_SUBMIT:
+        *command = (link_command){COMMAND_SUBMIT,
+                                  .asked = request_from_submit(message->submit, message->epoch)};
+        return true;
+    case WORKER__TO_TEAM__BODY_CANCEL:
+        *command = (link_command){COMMAND_CANCEL, .asked.id = message->cancel->request_id};
+        return true;
+    case WORKER__TO_TEAM__BODY_PROFILE:
+        *command = (link_command){COMMAND_PROFILE, .profile = order_from_message(message->profile)};
+        return true;
+    case WORKER__TO_TEAM__BODY_VOCABULARY:
+        *command =
+            (link_command){COMMAND_VOCABULARY, .texts = texts_from_message(message->vocabulary)};
+        return true;
+    case WORKER__TO_TEAM__BODY_VIDEO_JOB:
+        *command = (link_command){COMMAND_VIDEO_JOB,
+                                  .video = {.id = message->video_job->id, .epoch = message->epoch}};
+        wire_pack(&message->video_job->base, &command->video.job);
+        return true;
+    case WORKER__TO_TEAM__BODY_VIDEO_TAKEN:
+        *command = (link_command){COMMAND_VIDEO_TAKEN,
+                                  .video = {.id = message->video_taken->job_id,
+                                            .taken_bytes = message->video_taken->bytes}};
+        return true;
+    default:
+        return false;
+    }
+}
+
 Worker__Register *registration_message(wire_arena *arena, const team_identity *team,
                                        const engine_limits *limits) {
-    Worker__Register *message = wire_arena_take(arena, 1, sizeof *message);
-    worker__register__init(message);
+    Worker__Register *message = wire_new(arena, &worker__register__descriptor);
     message->group_id = (char *)team->group_id;
     message->team_index = (uint32_t)team->team_index;
     message->tp = (uint32_t)team->layout.tp;
@@ -96,8 +126,7 @@ Worker__Register *registration_message(wire_arena *arena, const team_identity *t
     for (size_t i = 0; i < message->n_ranks; i++) {
         rank_seat seat = layout_nth_of_team(team->layout, team->team_index, (int)i);
         int rank = layout_job_rank(team->layout, seat);
-        Worker__Rank *member = message->ranks[i] = wire_arena_take(arena, 1, sizeof *member);
-        worker__rank__init(member);
+        Worker__Rank *member = message->ranks[i] = wire_new(arena, &worker__rank__descriptor);
         member->rank = (uint32_t)rank;
         member->stage = (uint32_t)seat.stage;
         member->host = (char *)team->ranks[rank].host;
@@ -105,6 +134,30 @@ Worker__Register *registration_message(wire_arena *arena, const team_identity *t
         member->device = (char *)team->ranks[rank].device;
     }
     return message;
+}
+
+Worker__Heartbeat heartbeat_message(scheduler_load load, tier_counts tiers) {
+    Worker__Heartbeat beat = WORKER__HEARTBEAT__INIT;
+    beat.step = load.steps;
+    beat.running = (uint32_t)load.running;
+    beat.waiting = (uint32_t)load.waiting;
+    beat.free_pages = (uint32_t)load.free_pages;
+    beat.preemptions = load.preemptions;
+    beat.spills = load.spills;
+    beat.rounds = load.rounds;
+    beat.drafted = load.drafted;
+    beat.accepted = load.accepted;
+    beat.fetches = load.fetches;
+    const cache_counts *experts = &tiers.cache;
+    beat.expert_hits = experts->hits;
+    beat.experts_fetched = experts->fetched;
+    beat.experts_computed = experts->computed;
+    beat.experts_admitted = experts->admitted;
+    beat.experts_streamed = tiers.streamed;
+    beat.expert_bytes = tiers.record_bytes;
+    beat.fetch_nanoseconds = experts->fetch_nanoseconds;
+    beat.lane_nanoseconds = experts->lane_nanoseconds;
+    return beat;
 }
 
 static void fill_output(Worker__Output *output, request_event *event) {
@@ -156,8 +209,7 @@ static size_t fill_scores(wire_arena *arena, Worker__Output *output, const reque
 }
 
 Worker__Outputs *outputs_message(wire_arena *arena, event_list *events, uint64_t epoch) {
-    Worker__Outputs *message = wire_arena_take(arena, 1, sizeof *message);
-    worker__outputs__init(message);
+    Worker__Outputs *message = wire_new(arena, &worker__outputs__descriptor);
     message->outputs = wire_arena_take(arena, events->count, sizeof *message->outputs);
     for (size_t i = 0; i < events->count; i++) {
         if (events->items[i].epoch != epoch)
@@ -172,8 +224,7 @@ Worker__Outputs *outputs_message(wire_arena *arena, event_list *events, uint64_t
 }
 
 Worker__Handover *handover_message(wire_arena *arena, handover_news *news) {
-    Worker__Handover *message = wire_arena_take(arena, 1, sizeof *message);
-    worker__handover__init(message);
+    Worker__Handover *message = wire_new(arena, &worker__handover__descriptor);
     message->request_id = news->id;
     message->stage = (Worker__HandoverStage)news->stage;
     message->offer = (ProtobufCBinaryData){news->offer.count, (uint8_t *)news->offer.items};

@@ -42,8 +42,7 @@ static void add_span(reporter *self, const activity *done, size_t step, size_t o
         [ACTIVITY_KERNEL] = SHOAL__PROFILE_SPAN__KIND__KERNEL,
         [ACTIVITY_COPY] = SHOAL__PROFILE_SPAN__KIND__COPY,
         [ACTIVITY_FILL] = SHOAL__PROFILE_SPAN__KIND__FILL};
-    Shoal__ProfileSpan *span = wire_arena_take(self->arena, 1, sizeof *span);
-    shoal__profile_span__init(span);
+    Shoal__ProfileSpan *span = wire_new(self->arena, &shoal__profile_span__descriptor);
     span->kind = kinds[done->kind];
     span->name = name_index(self, done->name);
     span->step = (uint32_t)step;
@@ -55,8 +54,7 @@ static void add_span(reporter *self, const activity *done, size_t step, size_t o
 }
 
 static void add_step(reporter *self, const recorded_step *recorded) {
-    Shoal__ProfileStep *step = wire_arena_take(self->arena, 1, sizeof *step);
-    shoal__profile_step__init(step);
+    Shoal__ProfileStep *step = wire_new(self->arena, &shoal__profile_step__descriptor);
     for (int i = 0; i < recorded->plan.rows; i++)
         step->rows += self->source->rows.items[recorded->first_row + i].row.position >= 0;
     step->sequences = (uint32_t)recorded->plan.sequences;
@@ -83,8 +81,8 @@ static void add_operation(reporter *self, size_t step, step_rows *rows, size_t w
     const recording *source = self->source;
     const journal_entry *entry = &source->work.entries.items[work];
     work_cost cost = cost_of(entry, rows, routed);
-    Shoal__ProfileOperation *operation = wire_arena_take(self->arena, 1, sizeof *operation);
-    shoal__profile_operation__init(operation);
+    Shoal__ProfileOperation *operation =
+        wire_new(self->arena, &shoal__profile_operation__descriptor);
     operation->name = name_index(self, cost_label(entry).text);
     operation->step = (uint32_t)step;
     operation->collective = entry->kind == WORK_COLLECTIVE;

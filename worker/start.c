@@ -9,7 +9,7 @@
 #include "worker/engine/draft_settings.h"
 #include "worker/engine/tier_sizing.h"
 #include "worker/host/agreement.h"
-#include "worker/tools/imposed_picks.h"
+#include "worker/models/imposed_picks.h"
 #include "worker/weights/loader.h"
 
 #include <inttypes.h>

@@ -6,6 +6,7 @@
 // rank that gets a result writes it to FOLDER/NAME.RANK.out.
 #include "common/json_file.h"
 #include "common/log.h"
+#include "must.h"
 #include "worker/models/h3/components.h"
 #include "worker/weights/loader.h"
 
@@ -30,13 +31,6 @@ typedef struct task {
     size_t input_bytes, output_bytes;
     void *input, *output;
 } task;
-
-static void must(shoal_status status) {
-    if (status == SHOAL_OK)
-        return;
-    fprintf(stderr, "error: %s\n", status_message());
-    world_abort();
-}
 
 static size_t frame_bytes(const clip_shape *clip) {
     return (size_t)3 * clip->width * clip->height;

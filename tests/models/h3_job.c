@@ -6,6 +6,7 @@
 // going in, and FOLDER/NAME.RANK.PART coming out. A task with a condition runs the denoiser alone.
 #include "common/json_file.h"
 #include "common/log.h"
+#include "must.h"
 #include "worker/diffusion/residency.h"
 #include "worker/diffusion/source.h"
 #include "worker/models/h3/blocks.h"
@@ -24,13 +25,6 @@ typedef struct task {
     residency memory;
     byte_array tokens, condition, latents, keyframes, image_tokens;
 } task;
-
-static void must(shoal_status status) {
-    if (status == SHOAL_OK)
-        return;
-    fprintf(stderr, "error: %s\n", status_message());
-    world_abort();
-}
 
 // Empty if the task has no such part.
 static byte_array read_part(const task *self, const char *part) {

@@ -68,9 +68,3 @@ void expert_shard_release(expert_shard *shard);
 void experts_begin(const expert_shard *shard, device *dev, dispatcher *dispatch, experts_args args);
 // The output is complete only after this.
 void experts_finish(const expert_shard *shard, dispatcher *dispatch);
-
-static inline void experts_run(const expert_shard *shard, device *dev, dispatcher *dispatch,
-                               experts_args args) {
-    experts_begin(shard, dev, dispatch, args);
-    experts_finish(shard, dispatch);
-}

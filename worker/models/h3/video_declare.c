@@ -89,9 +89,11 @@ static void declare_weights(component *base, weight_plan *weights) {
                   "decoder.proj_out");
 }
 
+// Equal tiles that overlap by `least_overlap` or more, and start at whole latents. The count is 0
+// if there would be more than SIDE_MOST_TILES.
 // What the fewest tiles have to spare is dealt to their overlaps a latent at a time, from the
 // first.
-tiled_side h3_tile_side(int length, int tile_pixels, int least_overlap) {
+static tiled_side tile_side(int length, int tile_pixels, int least_overlap) {
     tiled_side side = {.length = length, .tile = MIN(length, tile_pixels), .count = 1};
     if (length <= tile_pixels)
         return side;
@@ -107,8 +109,8 @@ tiled_side h3_tile_side(int length, int tile_pixels, int least_overlap) {
 static void plan_tiles(video_decoder *self, const clip_shape *clip) {
     int ranks = self->base.shard.ranks;
     self->clip = *clip;
-    self->down = h3_tile_side(clip->height, self->tile_pixels, self->least_overlap);
-    self->across = h3_tile_side(clip->width, self->tile_pixels, self->least_overlap);
+    self->down = tile_side(clip->height, self->tile_pixels, self->least_overlap);
+    self->across = tile_side(clip->width, self->tile_pixels, self->least_overlap);
     self->tile_latents =
         CLIP_LATENTS * (self->down.tile / LATENT_PIXELS) * (self->across.tile / LATENT_PIXELS);
     self->tile_rows = self->tile_latents + self->registers + 1;

@@ -47,10 +47,6 @@ typedef struct video_decoder {
     video_buffers buffers;
 } video_decoder;
 
-// Equal tiles that overlap by `least_overlap` or more, and start at whole latents. The count is 0
-// if there would be more than SIDE_MOST_TILES.
-tiled_side h3_tile_side(int length, int tile_pixels, int least_overlap);
-
 static inline int clip_tiles(const video_decoder *self) {
     return self->down.count * self->across.count;
 }

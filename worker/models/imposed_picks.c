@@ -1,4 +1,4 @@
-#include "worker/tools/imposed_picks.h"
+#include "worker/models/imposed_picks.h"
 
 #include "worker/weights/safetensors.h"
 

@@ -1,6 +1,7 @@
-// A run of 16 weights, from shared memory to BF16 pairs in the order of their columns.
+// A run of 16 weights, as BF16 pairs in the order of their columns.
 //
-// Each weight is rounded once, from about float32. NVFP4's are exact, but lack the matrix's factor.
+// Each weight is rounded once, from about float32; NVFP4's are exact. They lack factor_of(matrix).
+// Bit operations have half the rate of multiplications, and so set the time.
 #pragma once
 
 #include "cuda/primitives.cuh"
@@ -12,31 +13,37 @@ using run_words = uint32_t[RUN_COLUMNS / 4]; // a byte for each column
 
 constexpr uint32_t EACH_BYTE = 0x01010101;
 
-__device__ __forceinline__ uint32_t sixteen_bits_at(const uint8_t *at) {
-    return *reinterpret_cast<const uint16_t *>(at);
+// Their codes are read as subnormal numbers, and BF16 cannot hold a scale that makes up for it all.
+constexpr float NVFP4_LACKS = 0x1p8f, Q2_0_LACKS = 0x1p24f;
+
+// Routed experts move, so L1 may hold another's factor.
+__device__ __forceinline__ float factor_of(const matrix &weight) {
+    return weight.format == MATRIX_NVFP4
+               ? NVFP4_LACKS * __ldcg(reinterpret_cast<const float *>(weight.scales))
+           : weight.format == MATRIX_Q2_0 ? Q2_0_LACKS
+                                          : 1;
 }
 
-// From any even address.
-__device__ __forceinline__ uint32_t word_at(const uint8_t *at) {
-    return sixteen_bits_at(at) | sixteen_bits_at(at + 2) << 16;
+__device__ __forceinline__ uint32_t sixteen_bits_at(const uint8_t *at) {
+    return *reinterpret_cast<const uint16_t *>(at);
 }
 
 __device__ __forceinline__ float half_at(const uint8_t *at) {
     return __half2float(*reinterpret_cast<const __half *>(at));
 }
 
-// Unless `at` is aligned to 16 bytes it need only be even, and up to 4 more bytes are read.
+// Unless `at` is aligned to 16 bytes it need only be even, and whole words are read.
 template <bool Aligned>
 __device__ __forceinline__ void load_words(const uint8_t *at, run_words &words) {
     if constexpr (Aligned) {
         uint4 all = *reinterpret_cast<const uint4 *>(at);
         words[0] = all.x, words[1] = all.y, words[2] = all.z, words[3] = all.w;
     } else {
-        uint32_t skew = shared_address(at) % 4;
+        uint32_t skew = reinterpret_cast<uintptr_t>(at) % 4;
         const uint32_t *whole = reinterpret_cast<const uint32_t *>(at - skew);
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            words[i] = __funnelshift_r(whole[i], whole[i + 1], 8 * skew);
+            words[i] = __funnelshift_r(whole[i], i < 3 || skew ? whole[i + 1] : 0, 8 * skew);
     }
 }
 
@@ -94,43 +101,43 @@ __device__ __forceinline__ void decode_block(const uint8_t *block, int column, r
     }
 }
 
-// A block has four values. With their low bytes in one word and their high bytes in another, code c
-// is bytes c and 4 + c.
+__device__ __forceinline__ uint32_t multiply_add_bf16(uint32_t pair, uint32_t factors,
+                                                      uint32_t terms) {
+    uint32_t result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(pair), "r"(factors), "r"(terms));
+    return result;
+}
+
+// Code c, alone in the lowest bits of a BF16, is c 2^-133. Four bits higher it is 16 times that.
 __device__ __forceinline__ void decode_q2_0(const uint8_t *block, int column, run_pairs &pairs) {
-    float unit = half_at(block);
-    uint32_t first = pack_bf16(-unit, 0), second = pack_bf16(unit, 2 * unit);
-    uint32_t lows = permute_bytes(first, second, 0x6420),
-             highs = permute_bytes(first, second, 0x7531);
-    uint32_t bits = word_at(block + 2 + column / 4), selectors[4]; // byte k: column 4 k + i
+    constexpr float LOW_STEP = 0x1p109f; // 2^133 / Q2_0_LACKS
+    auto times = [unit = half_at(block)](float by) { return pack_bf16(unit * by, unit * by); };
+    uint32_t low_step = times(LOW_STEP), high_step = times(LOW_STEP / 16);
+    uint32_t least = times(-1 / Q2_0_LACKS);
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-        selectors[i] = (bits >> 2 * i & 3 * EACH_BYTE) * 0x11 + 0x40 * EACH_BYTE;
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-        uint32_t both =
-            permute_bytes(selectors[i % 2 * 2], selectors[i % 2 * 2 + 1], 0x40 + 0x11 * (i / 2));
-        pairs[i] = permute_bytes(lows, highs, both);
+    for (int i = 0; i < 4; i++) {
+        uint32_t codes = sixteen_bits_at(block + 2 + column / 4 + i / 2 * 2);
+        // A byte of four codes, and in the upper half the same byte less its first code.
+        uint32_t both = permute_bytes(codes, codes << 14, i % 2 ? 0x7711 : 0x6600);
+        pairs[2 * i] = multiply_add_bf16(both & 0x00030003, low_step, least);
+        pairs[2 * i + 1] = multiply_add_bf16(both & 0x00300030, high_step, least);
     }
 }
 
-// E2M1 has 2 significant bits and E4M3 has 4, so BF16 holds their product.
+// With its sign on top, and its other bits across the end of the exponent, an E2M1 code is a BF16
+// of 2^-126 times its value. It has 2 significant bits and E4M3 has 4, so their product is exact.
 __device__ __forceinline__ void decode_nvfp4(const uint8_t *codes, uint8_t scale_code,
                                              run_pairs &pairs) {
-    // The bytes of 0, 0.5, 1, 1.5 and of 2, 3, 4, 6 in BF16.
-    constexpr uint32_t SMALL_LOWS = 0xc0800000, LARGE_LOWS = 0xc0804000;
-    constexpr uint32_t SMALL_HIGHS = 0x3f3f3f00, LARGE_HIGHS = 0x40404040;
-    float scale = unpack_e4m3(scale_code).x;
+    constexpr uint32_t TO_BOTH_PLACES = 1 << 12 | 1 << 6, BITS_USED = 0x81c081c0;
+    float scale = unpack_e4m3(scale_code).x * (0x1p126f / NVFP4_LACKS);
     uint32_t scales = pack_bf16(scale, scale);
     uint2 words = *reinterpret_cast<const uint2 *>(codes);
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        uint32_t word = i < 2 ? words.x : words.y, sizes = (word & 0x77777777) >> i % 2 * 16;
-        uint32_t signs = permute_bytes(word << 4, word, i % 2 ? 0x7362 : 0x5140);
-        uint32_t lows = permute_bytes(SMALL_LOWS, LARGE_LOWS, sizes);
-        uint32_t highs =
-            permute_bytes(SMALL_HIGHS, LARGE_HIGHS, sizes) | (signs & 0x80 * EACH_BYTE);
-        pairs[2 * i] = multiply_bf16(permute_bytes(lows, highs, 0x5140), scales);
-        pairs[2 * i + 1] = multiply_bf16(permute_bytes(lows, highs, 0x7362), scales);
+    for (int i = 0; i < 8; i++) {
+        uint32_t word = i < 4 ? words.x : words.y;
+        uint32_t both = permute_bytes(word & 15 * EACH_BYTE, word >> 4 & 15 * EACH_BYTE,
+                                      0x8480 + 0x0101 * (i % 4));
+        pairs[i] = multiply_bf16(both * TO_BOTH_PLACES & BITS_USED, scales);
     }
 }
 

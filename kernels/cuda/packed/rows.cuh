@@ -1,18 +1,17 @@
 // A weight row on its way through shared memory, a chunk of columns at a time.
 //
-// Four neighbouring lanes share a row, as in mma's fragments. They copy it together, and of each
-// step of 128 columns a lane decodes a group of 32, so that it works a group's scales out once.
-// Which column meets which place of an mma does not matter, as long as the inputs agree.
+// Four neighbouring lanes share a row, as in mma's fragments. They copy it together, and each
+// decodes whole runs. Which column meets which place of a product does not matter, as long as the
+// inputs agree.
 #pragma once
 
+#include "cuda/barrier.cuh"
 #include "cuda/packed/decode.cuh"
 
 namespace packed {
 
-constexpr int GROUP_COLUMNS = 32, STEP_COLUMNS = 128, TILE_ROWS = 16, TILE_INPUTS = 8;
-constexpr int PIECE = 16;          // bytes of a copy
-constexpr int MOST_STRIDE = 272;   // of any format
-constexpr int READ_BEYOND = PIECE; // of shared memory, after the last row
+constexpr int TILE_ROWS = 16;
+constexpr int PIECE = 16; // bytes of a copy
 
 constexpr int columns_of_block(matrix_format format) {
     return BLOCK_FORMATS(BLOCK_COLUMNS_IF) 1;
@@ -38,60 +37,99 @@ __device__ __forceinline__ int skew_of(const uint8_t *address) {
     return (int)(reinterpret_cast<uintptr_t>(address) % PIECE);
 }
 
-// Blocks and scales lie at any even address, so this takes the whole pieces that hold them.
-template <int Pieces>
-__device__ __forceinline__ void copy_pieces(uint8_t *to, const uint8_t *from, int bytes) {
-    int skew = skew_of(from);
-#pragma unroll
-    for (int first = 0; first < Pieces; first += 4)
-        if (int at = PIECE * (first + lane_in_row()); at < skew + bytes)
-            copy_async<PIECE>(shared_address(to + at), from - skew + at);
-}
+// A row's codes or its scales. Unless `Aligned` they lie at any even address, so a chunk of them is
+// copied as the whole pieces that hold it.
+template <int ChunkBytes, bool Aligned, bool ReadOnce>
+struct byte_row {
+    static constexpr int PIECES = CEIL_DIV(ChunkBytes + (Aligned ? 0 : PIECE - 2), PIECE);
+    const uint8_t *pieces;
+    unsigned skew;
 
-template <matrix_format Format>
+    __device__ __forceinline__ void point(const uint8_t *start) {
+        skew = Aligned ? 0 : skew_of(start);
+        pieces = start - skew;
+    }
+
+    // A chunk is too short for memory to read it well, so L2 is asked for its surroundings.
+    __device__ __forceinline__ void fetch(unsigned row_bytes, unsigned chunk, uint8_t *to) const {
+        unsigned own = PIECE * lane_in_row(),
+                 at = (skew + chunk * ChunkBytes) / PIECE * PIECE + own;
+        int left = skew + row_bytes - at;
+#pragma unroll
+        for (int step = 0; step < PIECE * PIECES; step += 4 * PIECE) {
+            uint32_t place = shared_address(to + own) + step;
+            if (step >= left || step + own >= PIECE * PIECES)
+                continue;
+            if constexpr (ReadOnce)
+                asm volatile(
+                    "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(
+                        place),
+                    "l"(pieces + at + step), "l"(evict_first_policy())
+                    : "memory");
+            else
+                asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(place),
+                             "l"(pieces + at + step)
+                             : "memory");
+        }
+    }
+
+    __device__ __forceinline__ const uint8_t *start_in(const uint8_t *copy, unsigned chunk) const {
+        return copy + (skew + chunk * ChunkBytes) % PIECE;
+    }
+};
+
+// A chunk has at least `Least` columns, and more where that takes too few bytes.
+template <matrix_format Format, int Least, bool ReadOnce>
 struct weight_row {
     static constexpr int BLOCK = columns_of_block(Format);
-    static constexpr int CHUNK = bytes_of_256(Format) < 256 ? 256 : 128; // columns
-    static constexpr int STEPS = CHUNK / STEP_COLUMNS;
+    static constexpr int CHUNK = bytes_of_256(Format) < 256   ? 256
+                                 : bytes_of_256(Format) < 512 ? 128
+                                                              : Least;
     static constexpr int CODE_BYTES = bytes_of_256(Format) * CHUNK / 256;
     static constexpr bool ALIGNED = BLOCK == 1 || CODE_BYTES * BLOCK / CHUNK % PIECE == 0;
-    static constexpr int CODE_PIECES = CEIL_DIV(CODE_BYTES + (ALIGNED ? 0 : PIECE - 2), PIECE);
-    static constexpr int SCALE_PIECES = Format == MATRIX_NVFP4 ? 2 : Format == MATRIX_FP8_ANY;
+    static constexpr bool SCALED = Format == MATRIX_NVFP4 || Format == MATRIX_FP8_ANY;
     static constexpr int SCALE_BYTES = Format == MATRIX_NVFP4 ? CHUNK / NVFP4_GROUP : sizeof(float);
+    using code_row = byte_row<CODE_BYTES, ALIGNED, ReadOnce>;
+    using scale_row = byte_row<SCALE_BYTES, false, ReadOnce>;
     // An odd number of pieces puts a tile's rows in different banks.
-    static constexpr int STRIDE = PIECE * ((CODE_PIECES + SCALE_PIECES) | 1);
-    static_assert(STRIDE <= MOST_STRIDE && (Format != MATRIX_FP8_ANY || CHUNK == FP8_TILE));
+    static constexpr int STRIDE = PIECE * ((code_row::PIECES + SCALED * scale_row::PIECES) | 1);
+    static_assert(Format != MATRIX_FP8_ANY || CHUNK == FP8_TILE);
 
-    const uint8_t *codes, *scales;
+    code_row codes;
+    scale_row scales;
+
+    __device__ __forceinline__ static unsigned bytes_of(unsigned columns) {
+        constexpr unsigned UNIT = MAX(BLOCK, 2);
+        return columns / UNIT * (UNIT * CODE_BYTES / CHUNK);
+    }
+
+    __device__ __forceinline__ static unsigned scale_bytes_of(unsigned columns) {
+        return Format == MATRIX_NVFP4 ? columns / NVFP4_GROUP
+                                      : CEIL_DIV(columns, FP8_TILE) * sizeof(float);
+    }
 
     // Rows past the end of the matrix repeat its last one.
     __device__ __forceinline__ void point(const matrix &weight, int wanted) {
-        size_t row = (size_t)min(wanted, weight.rows - 1), cols = (size_t)weight.cols;
-        codes = static_cast<const uint8_t *>(weight.data) + row * format_bytes(Format, cols);
+        size_t row = (size_t)min(wanted, weight.rows - 1);
+        codes.point(static_cast<const uint8_t *>(weight.data) + row * bytes_of(weight.cols));
         if constexpr (Format == MATRIX_NVFP4)
-            scales = weight.scales + NVFP4_HEAD + row * (cols / NVFP4_GROUP);
+            scales.point(weight.scales + NVFP4_HEAD + row * scale_bytes_of(weight.cols));
         if constexpr (Format == MATRIX_FP8_ANY)
-            scales = weight.scales + row / FP8_TILE * CEIL_DIV(cols, FP8_TILE) * sizeof(float);
+            scales.point(weight.scales + row / FP8_TILE * scale_bytes_of(weight.cols));
     }
 
     __device__ __forceinline__ void fetch(int cols, int chunk, uint8_t *to) const {
-        unsigned columns = min(CHUNK, cols - chunk * CHUNK);
-        copy_pieces<CODE_PIECES>(to, codes + chunk * CODE_BYTES, columns * CODE_BYTES / CHUNK);
-        if constexpr (SCALE_PIECES > 0)
-            copy_pieces<SCALE_PIECES>(to + PIECE * CODE_PIECES, scales + chunk * SCALE_BYTES,
-                                      Format == MATRIX_NVFP4 ? columns / NVFP4_GROUP : SCALE_BYTES);
+        codes.fetch(bytes_of(cols), chunk, to);
+        if constexpr (SCALED)
+            scales.fetch(scale_bytes_of(cols), chunk, to + PIECE * code_row::PIECES);
     }
 
-    // The first or second run of this lane's group, in a step of the chunk.
-    __device__ __forceinline__ void decode(const uint8_t *staged, int chunk, int step, int run,
+    // The run that starts at this column of the chunk.
+    __device__ __forceinline__ void decode(const uint8_t *staged, int chunk, unsigned column,
                                            run_pairs &pairs) const {
-        unsigned column = step * STEP_COLUMNS + lane_in_row() * GROUP_COLUMNS + run * RUN_COLUMNS;
-        const uint8_t *own = staged + column / BLOCK * BLOCK * CODE_BYTES / CHUNK;
-        if constexpr (!ALIGNED)
-            own += skew_of(codes + chunk * CODE_BYTES);
-        if constexpr (SCALE_PIECES > 0) {
-            const uint8_t *scale =
-                staged + PIECE * CODE_PIECES + skew_of(scales + chunk * SCALE_BYTES);
+        const uint8_t *own = codes.start_in(staged, chunk) + bytes_of(column);
+        if constexpr (SCALED) {
+            const uint8_t *scale = scales.start_in(staged + PIECE * code_row::PIECES, chunk);
             if constexpr (Format == MATRIX_NVFP4)
                 decode_nvfp4(own, scale[column / NVFP4_GROUP], pairs);
             else
@@ -105,26 +143,6 @@ struct weight_row {
         }
     }
 };
-
-// Whether this lane's group of a row's step is in the matrix.
-__device__ __forceinline__ bool has_group(int cols, int step) {
-    return step * STEP_COLUMNS + lane_in_row() * GROUP_COLUMNS < cols;
-}
-
-// sums += 16 weight rows, of which this lane has `low` and `high`, by 8 inputs, over four runs.
-__device__ __forceinline__ void multiply_run(float (&sums)[4], const run_pairs &low,
-                                             const run_pairs &high, uint4 first, uint4 second) {
-    mma_bf16(sums, {low[0], high[0], low[1], high[1]}, first.x, first.y);
-    mma_bf16(sums, {low[2], high[2], low[3], high[3]}, first.z, first.w);
-    mma_bf16(sums, {low[4], high[4], low[5], high[5]}, second.x, second.y);
-    mma_bf16(sums, {low[6], high[6], low[7], high[7]}, second.z, second.w);
-}
-
-// What the sums still have to be multiplied by.
-__device__ __forceinline__ float factor_of(const matrix &weight) {
-    return weight.format == MATRIX_NVFP4 ? __ldcg(reinterpret_cast<const float *>(weight.scales))
-                                         : 1;
-}
 
 template <matrix_format Format>
 struct format_tag {

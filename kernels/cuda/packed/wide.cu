@@ -1,181 +1,249 @@
-// Packed products of many rows. A block multiplies 128 weight rows by a party of up to 64 inputs,
-// a step of columns at a time, while the next step is copied; two blocks share an SM. A warp
-// decodes 32 weight rows straight into mma's fragments, so each input that it loads serves two of
-// them.
+// Packed products of many rows, on wgmma. A block multiplies 128 weight rows by a party of up to
+// 128 inputs, a panel of columns at a time. Each of its two warpgroups decodes 64 of those rows
+// straight into fragments; in a gated product one has the gate, and the other `up`. Two blocks
+// share an SM, so that one multiplies while the other decodes.
+//
+// A lane decodes one run of a panel, and wgmma wants a pair of columns from each lane in turn. So
+// the inputs are interleaved: a panel's 16-byte piece c has pair c of each of its four runs.
 #include "cuda/packed/work.cuh"
+
+#include "cuda/products/wide_instructions.cuh"
 
 namespace packed {
 namespace {
 
-constexpr int WARP_TILES = 2, WARPS = WIDE_ROWS / (WARP_TILES * TILE_ROWS), THREADS = WARPS * WARP;
-constexpr int INPUT_TILES = WIDE_INPUTS / TILE_INPUTS;
-
-// An input's step is 16 pieces, stored as [piece of a group][group]. With 4 more between inputs,
-// the 8 lanes that load together meet all the banks.
-constexpr int STEP_PIECES = STEP_COLUMNS / 8, INPUT_STRIDE = STEP_PIECES + 4;
+constexpr int THREADS = 2 * WARPGROUP, WARPS = THREADS / WARP, HALF_ROWS = WIDE_ROWS / 2;
+constexpr int PANEL_PIECES = PANEL_COLUMNS / 8, PANEL_SLOTS = 3, AHEAD = PANEL_SLOTS - 1;
+constexpr int INPUT_UNIT = THREADS / PANEL_PIECES; // copied at once; a product has whole units
+constexpr int UNITS = WIDE_INPUTS / INPUT_UNIT;
+constexpr int ROW_BYTES = 480; // for a weight row's stages: two of Q6_K
 constexpr int SUMS_STRIDE = WIDE_ROWS + 4;
+constexpr int PANEL_BARRIER = 1; // named, as the warpgroups may be in different formats' code
+static_assert(HALF_ROWS == PANEL_COLUMNS && UNITS == 4);
 
 union block_memory {
     struct {
-        uint4 inputs[2][WIDE_INPUTS][INPUT_STRIDE];
-        uint8_t weights[2 * WIDE_ROWS * MOST_STRIDE + READ_BEYOND];
+        uint4 panels[PANEL_SLOTS][WIDE_INPUTS][PANEL_PIECES]; // swizzled
+        uint8_t weights[WIDE_ROWS * ROW_BYTES];
     } stages;
     float sums[WIDE_INPUTS][SUMS_STRIDE];
 };
 
 using wide_job = job<WIDE_INPUTS>;
-using warp_sums = float[WARP_TILES][INPUT_TILES][4];
+using lane_sums = float[WIDE_INPUTS / 2]; // as in multiply_step
 
-// Inputs past the party's end are left as they are: no stored sum has a part in them.
-__device__ __forceinline__ void fetch_inputs(const wide_job &own, int cols, int step,
-                                             uint4 (&stage)[WIDE_INPUTS][INPUT_STRIDE]) {
-    int piece = threadIdx.x % STEP_PIECES, place = piece % 4 * 4 + piece / 4;
-    bool is_inside = (step * STEP_PIECES + piece) * 8 < cols;
-    for (int i = threadIdx.x / STEP_PIECES; i < own.count; i += THREADS / STEP_PIECES) {
-        if (is_inside)
-            copy_async<PIECE>(shared_address(&stage[i][place]),
-                              own.input_row(i) + step * STEP_PIECES + piece);
-        else
-            stage[i][place] = uint4{};
+__device__ __forceinline__ int uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
+// Grid: rows, then runs of THREADS pieces.
+__global__ void __launch_bounds__(THREADS) interleave_kernel(tensor input, tensor interleaved) {
+    start_next();
+    wait_for_inputs();
+    size_t row = blockIdx.x;
+    int piece = blockIdx.y * THREADS + threadIdx.x;
+    auto pair = [&](int run) {
+        int column =
+            piece / PANEL_PIECES * PANEL_COLUMNS + run * RUN_COLUMNS + piece % PANEL_PIECES * 2;
+        return column < input.width
+                   ? static_cast<const uint32_t *>(input.data)[(row * input.width + column) / 2]
+                   : 0;
+    };
+    if (8 * piece < interleaved.width)
+        static_cast<uint4 *>(interleaved.data)[row * interleaved.width / 8 + piece] = {
+            pair(0), pair(1), pair(2), pair(3)};
+}
+
+// A thread copies one piece of an input in each unit. Past the party's end they repeat its last.
+struct panel_copier {
+    const uint4 *input;
+    unsigned pieces[UNITS];
+    uint32_t place;
+    int units;
+
+    __device__ __forceinline__ panel_copier(const wide_job &own, const block_memory &memory) {
+        int first = threadIdx.x / PANEL_PIECES, piece = threadIdx.x % PANEL_PIECES;
+        input = static_cast<const uint4 *>(own.input.data);
+        place = shared_address(&memory.stages.panels[0][first][piece ^ first % PANEL_PIECES]);
+        units = uniform(CEIL_DIV(own.count, INPUT_UNIT));
+#pragma unroll
+        for (int i = 0; i < UNITS; i++)
+            pieces[i] = own.input_row(min(first + i * INPUT_UNIT, own.count - 1)) + piece;
     }
+
+    __device__ __forceinline__ void fetch(int panel, int slot) const {
+#pragma unroll
+        for (int i = 0; i < UNITS; i++)
+            if (i < units)
+                copy_async<PIECE>(place + (slot * UNITS + i) * THREADS * PIECE,
+                                  input + (pieces[i] + panel * PANEL_PIECES));
+    }
+};
+
+template <int Units>
+__device__ __forceinline__ void multiply_panel(lane_sums &sums, uint4 (&weights)[4],
+                                               uint64_t inputs) {
+    begin_multiplying();
+#pragma unroll
+    for (int step = 0; step < 4; step++)
+        wide::multiply_step<false, Units * INPUT_UNIT>(sums, weights[step],
+                                                       wide::moved(inputs, 0, step), true);
+    finish_multiplying();
 }
 
 template <matrix_format Format>
-__device__ __forceinline__ void multiply(const wide_job &own, const matrix &weight,
-                                         block_memory &memory, warp_sums &sums) {
-    using row = weight_row<Format>;
-    constexpr int ROWS = 2 * WARP_TILES, APART = TILE_ROWS / 2; // a lane's
-    int first = threadIdx.x / WARP * WARP_TILES * TILE_ROWS + row_in_tile();
-    int cols = weight.cols, steps = CEIL_DIV(cols, STEP_COLUMNS), count = own.count;
-    row rows[ROWS];
-#pragma unroll
-    for (int r = 0; r < ROWS; r++)
-        rows[r].point(weight, own.first_row + first + r * APART);
-    auto staged = [&](int chunk, int r) {
-        return memory.stages.weights + (chunk % 2 * WIDE_ROWS + first + r * APART) * row::STRIDE;
-    };
+__device__ __forceinline__ void multiply(const panel_copier &inputs, const matrix &weight,
+                                         int first_row, block_memory &memory, lane_sums &sums) {
+    using row = weight_row<Format, PANEL_COLUMNS, false>;
+    constexpr unsigned CHUNK_PANELS = row::CHUNK / PANEL_COLUMNS;
+    constexpr unsigned STAGES = CHUNK_PANELS >= AHEAD ? 2 : PANEL_SLOTS;
+    constexpr int HALF_BYTES = TILE_ROWS / 2 * row::STRIDE;
+    static_assert(STAGES * row::STRIDE <= ROW_BYTES);
+    int cols = uniform(weight.cols), panels = CEIL_DIV(cols, PANEL_COLUMNS);
+    row low, high;
+    low.point(weight, first_row + row_in_tile());
+    high.point(weight, first_row + row_in_tile() + TILE_ROWS / 2);
+    uint8_t *ring = memory.stages.weights + threadIdx.x / WARP * TILE_ROWS * ROW_BYTES +
+                    row_in_tile() * row::STRIDE;
+    auto staged = [&](unsigned chunk) { return ring + chunk % STAGES * 2 * HALF_BYTES; };
 #pragma unroll 1
-    for (int step = -1; step < steps; step++) {
-        // This step has arrived, and nobody still reads the one before, whose place the next takes.
-        wait_for_copies<0>();
-        __syncthreads();
-        if (int next = step + 1; next < steps) {
-            fetch_inputs(own, cols, next, memory.stages.inputs[next % 2]);
-            if (next % row::STEPS == 0) {
-#pragma unroll
-                for (int r = 0; r < ROWS; r++)
-                    rows[r].fetch(cols, next / row::STEPS, staged(next / row::STEPS, r));
+    for (int panel = -AHEAD; panel < panels; panel++) {
+        // This panel has arrived, and nobody still reads the one before, whose slot is next.
+        wait_for_copies<AHEAD - 1>();
+        publish_shared();
+        wait_at(PANEL_BARRIER, THREADS);
+        if (unsigned next = panel + AHEAD, chunk = next / CHUNK_PANELS; next < panels) {
+            inputs.fetch(next, next % PANEL_SLOTS);
+            if (next % CHUNK_PANELS == 0) {
+                low.fetch(cols, chunk, staged(chunk));
+                high.fetch(cols, chunk, staged(chunk) + HALF_BYTES);
             }
-            commit_copies();
         }
-        if (step < 0)
+        commit_copies();
+        if (panel < 0)
             continue;
-        int chunk = (unsigned)step / row::STEPS, part = (unsigned)step % row::STEPS;
-#pragma unroll
-        for (int run = 0; run < 2; run++) {
-            run_pairs pairs[ROWS] = {};
-            if (has_group(cols, step)) {
-#pragma unroll
-                for (int r = 0; r < ROWS; r++)
-                    rows[r].decode(staged(chunk, r), chunk, part, run, pairs[r]);
-            }
-            __syncwarp();
-#pragma unroll
-            for (int tile = 0; tile < INPUT_TILES; tile++) {
-                if (tile % 2 == 0 && tile * TILE_INPUTS >= count)
-                    break;
-                const uint4 *input =
-                    memory.stages.inputs[step % 2][tile * TILE_INPUTS + row_in_tile()];
-                uint4 left = input[8 * run + lane_in_row()],
-                      right = input[8 * run + 4 + lane_in_row()];
-#pragma unroll
-                for (int t = 0; t < WARP_TILES; t++)
-                    multiply_run(sums[t][tile], pairs[2 * t], pairs[2 * t + 1], left, right);
-            }
+
+        unsigned column = panel * PANEL_COLUMNS + lane_in_row() * RUN_COLUMNS;
+        unsigned chunk = panel / CHUNK_PANELS;
+        run_pairs lows = {}, highs = {};
+        if (column < cols) {
+            low.decode(staged(chunk), chunk, column % row::CHUNK, lows);
+            high.decode(staged(chunk) + HALF_BYTES, chunk, column % row::CHUNK, highs);
         }
-    }
-}
-
-// Calls use(input, weight row of the block, t, tile, i) for each of this thread's sums[t][tile][i].
-template <typename Use>
-__device__ __forceinline__ void for_each_sum(Use use) {
-    int first = threadIdx.x / WARP * WARP_TILES * TILE_ROWS + row_in_tile();
+        __syncwarp();
+        uint4 weights[4];
 #pragma unroll
-    for (int n = 0; n < WARP_TILES * INPUT_TILES * 4; n++) {
-        int t = n / 4 / INPUT_TILES, tile = n / 4 % INPUT_TILES, i = n % 4;
-        use(tile * TILE_INPUTS + 2 * lane_in_row() + i % 2, first + t * TILE_ROWS + i / 2 * 8, t,
-            tile, i);
+        for (int i = 0; i < 4; i++) {
+            weights[i] = {lows[2 * i], highs[2 * i], lows[2 * i + 1], highs[2 * i + 1]};
+            pin(weights[i]);
+        }
+        uint64_t described =
+            describe_swizzled(shared_address(memory.stages.panels[(unsigned)panel % PANEL_SLOTS]));
+        if (inputs.units > 3)
+            multiply_panel<4>(sums, weights, described);
+        else if (inputs.units == 3)
+            multiply_panel<3>(sums, weights, described);
+        else if (inputs.units == 2)
+            multiply_panel<2>(sums, weights, described);
+        else
+            multiply_panel<1>(sums, weights, described);
+        pin(sums);
     }
 }
 
-__device__ __forceinline__ void take_party(const work &all, wide_job &own) {
+__device__ __forceinline__ void take_party(const work &all, int block_rows, wide_job &own) {
     int index = blockIdx.y - all.dense_parties;
-    party rows = index < all.plan.totals->parties ? all.plan.parties[index] : party{};
-    for (int i = threadIdx.x; i < rows.count; i += WARP)
-        own.add_pair(all, i, all.plan.pair_of_slot[rows.first_slot + i], rows.first_slot + i);
-    own.take_routed(all, WIDE_ROWS, rows.expert, rows.count);
+    party rows = all.plan.parties[index];
+    if (index >= all.plan.totals->parties)
+        rows.count = 0;
+#pragma unroll
+    for (int i = threadIdx.x; i < WIDE_INPUTS; i += WARP)
+        if (i < rows.count)
+            own.add_pair(all, i, all.plan.pair_of_slot[rows.first_slot + i], rows.first_slot + i);
+    own.take_routed(all, block_rows, rows.expert, rows.count);
 }
 
 // A warp an input, a lane four weight rows.
 __device__ __forceinline__ void store_sums(const wide_job &own, const block_memory &memory) {
-    int within = 4 * (threadIdx.x % WARP), column = own.first_row + within,
-        rows = own.matrices[0].rows;
-    bool is_aligned =
-        own.output.width % 4 == 0 && !skew_of(static_cast<uint8_t *>(own.output.data));
+    int within = 4 * (threadIdx.x % WARP), column = own.first_row + within;
+    int rows = own.matrices[0].rows;
+    tensor output = own.output;
+    bool is_aligned = output.width % 4 == 0 && !skew_of(static_cast<uint8_t *>(output.data));
     for (int input = threadIdx.x / WARP; input < own.count; input += WARPS) {
         const float *sums = &memory.sums[input][within];
         if (is_aligned && column + 4 <= rows) {
-            store4(own.output, own.targets[input], column, *reinterpret_cast<const float4 *>(sums));
+            store4(output, own.targets[input], column, floats4(sums));
             continue;
         }
         for (int i = 0; i < min(4, rows - column); i++)
-            tensor_store(own.output, own.targets[input], column + i, sums[i]);
+            tensor_store(output, own.targets[input], column + i, sums[i]);
     }
 }
 
-__global__ void __launch_bounds__(THREADS, 2) wide_kernel(const __grid_constant__ work all) {
-    extern __shared__ __align__(PIECE) uint8_t bytes[];
+// They are one panel of `down`. A warp an input, a lane a pair.
+__device__ __forceinline__ void store_activations(const wide_job &own, const block_memory &memory,
+                                                  float limit) {
+    int lane = threadIdx.x % WARP, within = lane % 4 * RUN_COLUMNS + lane / 4 * 2;
+    bool is_inside = own.first_row + within < own.matrices[0].rows;
+    tensor output = own.output;
+    for (int input = threadIdx.x / WARP; input < own.count; input += WARPS) {
+        const float *sums = &memory.sums[input][within];
+        auto of = [&](int i) { return own.activate(input, sums[i], sums[HALF_ROWS + i], limit); };
+        size_t first = (size_t)own.targets[input] * output.width + own.first_row;
+        static_cast<uint32_t *>(output.data)[first / 2 + lane] =
+            is_inside ? pack_bf16(of(0), of(1)) : 0;
+    }
+}
+
+__global__ void __launch_bounds__(THREADS, 2)
+    wide_kernel(const __grid_constant__ work all, int block_rows) {
+    extern __shared__ __align__(1024) uint8_t bytes[];
     __shared__ wide_job own;
     block_memory &memory = *reinterpret_cast<block_memory *>(bytes);
     wait_for_inputs();
     start_next();
     if (threadIdx.x < WARP && (int)blockIdx.y < all.dense_parties)
-        own.take_dense(all, WIDE_ROWS);
+        own.take_dense(all, block_rows);
     else if (threadIdx.x < WARP)
-        take_party(all, own);
+        take_party(all, block_rows, own);
     __syncthreads();
-    if (!own.count)
+    if (!uniform(own.count))
         return;
 
-    // Gate and up take turns, as their formats may differ.
-    warp_sums sums = {}, gates;
-#pragma unroll 1
-    for (int half = 0; half <= all.gated; half++) {
-        const matrix weight = own.matrices[half];
-        float factor = factor_of(weight);
-        for_each_sum([&](int, int, int t, int tile, int i) {
-            gates[t][tile][i] = sums[t][tile][i];
-            sums[t][tile][i] = 0;
+    int warp_row = threadIdx.x / WARP * TILE_ROWS;
+    const matrix &weight = own.matrices[all.gated ? warpgroup_index() : 0];
+    float factor = factor_of(weight);
+    panel_copier inputs(own, memory);
+    lane_sums sums = {};
+    with_format(
+        (matrix_format)uniform(weight.format), [&](auto tag) __attribute__((always_inline)) {
+            multiply<decltype(tag)::VALUE>(inputs, weight, own.first_row + warp_row % block_rows,
+                                           memory, sums);
         });
-        with_format(weight.format,
-                    [&](auto tag) { multiply<decltype(tag)::VALUE>(own, weight, memory, sums); });
-        for_each_sum([&](int, int, int t, int tile, int i) { sums[t][tile][i] *= factor; });
-    }
     __syncthreads();
-    for_each_sum([&](int input, int row, int t, int tile, int i) {
-        float sum = sums[t][tile][i];
-        if (input < own.count)
-            memory.sums[input][row] =
-                all.gated ? own.activate(input, gates[t][tile][i], sum, all.limit) : sum;
-    });
+#pragma unroll
+    for (int i = 0; i < WIDE_INPUTS / 2; i++)
+        if (i / 4 * 8 < inputs.units * INPUT_UNIT)
+            memory.sums[i / 4 * 8 + 2 * lane_in_row() + i % 2]
+                       [warp_row + row_in_tile() + i / 2 % 2 * 8] = factor * sums[i];
     __syncthreads();
-    store_sums(own, memory);
+    if (all.gated)
+        store_activations(own, memory, all.experts.limit);
+    else
+        store_sums(own, memory);
 }
 
 } // namespace
 
+void interleave(device *dev, int count, tensor input, tensor interleaved) {
+    launch(dev, interleave_kernel, {dim3(count, CEIL_DIV(interleaved.width, 8 * THREADS)), THREADS},
+           input, interleaved);
+}
+
 void launch_wide(device *dev, const work &all, work_size size) {
-    launch(dev, wide_kernel, {grid_of(all, size, WIDE_ROWS), THREADS, sizeof(block_memory)}, all);
+    int block_rows = all.gated ? HALF_ROWS : WIDE_ROWS;
+    launch(dev, wide_kernel, {grid_of(all, size, block_rows), THREADS, sizeof(block_memory)}, all,
+           block_rows);
 }
 
 } // namespace packed

@@ -9,27 +9,27 @@
 
 namespace packed {
 
-constexpr int NARROW_INPUTS = 32, WIDE_INPUTS = 64; // of a party
-constexpr int WIDE_ROWS = 128;                      // of weights, in a block
+constexpr int NARROW_INPUTS = 16, WIDE_INPUTS = 128; // of a party
+constexpr int WIDE_ROWS = 128;                       // of weights, in a block
+constexpr int PANEL_COLUMNS = 64;                    // of the wide kernel's inputs
 
 struct work {
     int count; // input rows
-    // The products are gates, each with its `up`, and the outputs are the activations.
+    // The products are the shared expert's gate, which has its `up`, or the routed experts' gates.
+    // Their outputs are the activations.
     bool gated;
-    float limit;
 
     tensor input;
     int product_count, dense_parties;
     product products[LINEAR_MAX_PRODUCTS];
-    matrix up;
+    matrix upcoming;
 
-    // The experts' gate and up, or their down. The narrow kernel's slots are the pairs themselves.
-    const expert *table;
-    int expert_count, pick_count;
-    const int32_t *picks;
-    const float *weights;
+    // The narrow kernel's slots are the pairs themselves.
+    experts_args experts;
     visit_plan plan;
     tensor routed_input, routed_output;
+    // If set, the narrow kernel's outputs lie here, and its last blocks add them up (terms.cuh).
+    float *letters;
 };
 
 // What only the host knows of the routed matrices, and the most columns of any matrix.
@@ -38,7 +38,14 @@ struct work_size {
 };
 
 void launch_narrow(device *dev, const work &all, work_size size);
+// Its inputs are made by `interleave`, and so are its activations.
 void launch_wide(device *dev, const work &all, work_size size);
+
+static inline tensor interleaved_shape(int width) {
+    return {nullptr, ELEMENT_BF16, ROUND_UP(width, PANEL_COLUMNS)};
+}
+
+void interleave(device *dev, int count, tensor input, tensor interleaved);
 
 static inline int dense_blocks(const work &all, int block_rows) {
     int blocks = 0;
@@ -52,6 +59,17 @@ static inline dim3 grid_of(const work &all, work_size size, int block_rows) {
                 all.dense_parties + size.routed_parties);
 }
 
+// The experts' cache rewrites the table between products, so L1 may hold an older copy.
+__device__ __forceinline__ expert entry_of(const expert *entry) {
+    uint64_t words[sizeof(expert) / sizeof(uint64_t)];
+#pragma unroll
+    for (int i = 0; i < sizeof words / sizeof *words; i++)
+        words[i] = __ldcg(reinterpret_cast<const uint64_t *>(entry) + i);
+    expert found;
+    memcpy(&found, words, sizeof found);
+    return found;
+}
+
 // In shared memory.
 template <int Inputs>
 struct job {
@@ -61,6 +79,7 @@ struct job {
     tensor input, output;
     int sources[Inputs], targets[Inputs]; // rows of those
     float weights[Inputs];
+    matrix later; // read soon after these
 
     // This, take_routed and add_pair are for the block's first warp.
     __device__ __forceinline__ void take_dense(const work &all, int block_rows) {
@@ -80,10 +99,11 @@ struct job {
         count = index < all.product_count ? min(Inputs, all.count - first) : 0;
         index = min(index, all.product_count - 1);
         matrices[0] = all.products[index].weight;
-        matrices[1] = all.up;
+        matrices[1] = all.experts.shared.up;
         first_row = block * block_rows;
         input = all.input;
         output = all.products[index].output;
+        later = all.upcoming;
     }
 
     // `id` is only used if there are rows.
@@ -94,24 +114,25 @@ struct job {
         count = 0;
         if (!rows)
             return;
-        expert host = all.table[id];
+        expert host = entry_of(all.experts.table + id);
         matrices[0] = all.gated ? host.gate : host.down;
         matrices[1] = host.up;
         input = all.routed_input;
         output = all.routed_output;
+        later = all.gated ? host.down : matrix{};
         count =
             host.gate.data && first_row < (all.gated ? host.gate.rows : host.down.rows) ? rows : 0;
     }
 
     __device__ __forceinline__ void add_pair(const work &all, int index, int pair, int slot) {
-        sources[index] = all.gated ? pair / all.pick_count : slot;
+        sources[index] = all.gated ? pair / all.experts.pick_count : slot;
         targets[index] = slot;
-        weights[index] = all.gated ? all.weights[pair] : 1;
+        weights[index] = all.gated ? all.experts.weights[pair] : 1;
     }
 
-    __device__ __forceinline__ const uint4 *input_row(int index) const {
-        return reinterpret_cast<const uint4 *>(static_cast<const uint16_t *>(input.data) +
-                                               (size_t)sources[index] * input.width);
+    // In 16-byte pieces, from the input's start.
+    __device__ __forceinline__ unsigned input_row(int index) const {
+        return (unsigned)sources[index] * (input.width / 8);
     }
 
     __device__ __forceinline__ float activate(int index, float gate, float up, float limit) const {

@@ -4,6 +4,7 @@
 // weights are read once. Every block works the jobs out for itself, a lane for each pair; more
 // pairs than lanes are taken as two sets of whole rows.
 #include "cuda/products/narrow.cuh"
+#include "cuda/products/terms.cuh"
 
 using namespace narrow;
 
@@ -11,16 +12,6 @@ struct expert_buffers {
     tensor routed_hidden, shared_hidden; // BF16, by pair and by row
     tensor routed_output, shared_output; // F32, likewise, and mailed to the sum
 };
-
-static __device__ __forceinline__ bool is_valid(const experts_args &args, int id) {
-    return (unsigned)id < (unsigned)args.expert_count;
-}
-
-// The experts' cache rewrites the table between products, so L1 may hold an older copy.
-template <typename T>
-static __device__ __forceinline__ T *address_in(T *const &entry) {
-    return reinterpret_cast<T *>(__ldcg(reinterpret_cast<const uintptr_t *>(&entry)));
-}
 
 static __device__ __forceinline__ matrix placed(const matrix &entry, matrix_format format,
                                                 int cols) {
@@ -236,45 +227,12 @@ struct experts_work {
     }
 };
 
-constexpr int SUM_RUN = 8; // lanes that take four columns each of one term
-
-// A row's terms are its picks and then its shared expert. They are added up as they arrive, while
-// the product's other blocks still run. Grid: runs of columns, then rows.
-static __global__ void __launch_bounds__(WARP)
-    sum_picks_kernel(experts_args args, expert_buffers buffers) {
-    constexpr int AT_ONCE = WARP / SUM_RUN, EACH = 2;
+// Grid: runs of columns, then rows.
+static __global__ void __launch_bounds__(WARP) sum_picks_kernel(experts_args args, float *letters) {
     start_next();
-
-    int row = blockIdx.y, lane = threadIdx.x, picks = args.pick_count;
-    int piece = blockIdx.x * SUM_RUN + lane % SUM_RUN, pieces = args.output.width / 4;
-    int id = lane < picks ? __ldcg(args.picks + row * picks + lane) : -1;
-    unsigned terms = __ballot_sync(
-        ALL_LANES, lane == picks ? args.shared.gate.rows > 0
-                                 : is_valid(args, id) && address_in(args.table[id].gate.data));
-    float shared_weight = args.shared_weights ? __ldcg(args.shared_weights + row) : 1;
-    float4 sum = {};
-#pragma unroll 1
-    for (int base = 0; terms >> base; base += EACH * AT_ONCE) {
-        float4 own[EACH] = {};
-        mail::collect(own, [&](int i) {
-            int term = base + i * AT_ONCE + lane / SUM_RUN;
-            void *rows = (term < picks ? buffers.routed_output : buffers.shared_output).data;
-            int index = term < picks ? row * picks + term : row;
-            return terms >> term & 1 && piece < pieces
-                       ? static_cast<float4 *>(rows) + index * pieces + piece
-                       : nullptr;
-        });
-#pragma unroll
-        for (int i = 0; i < EACH; i++)
-            if (terms >> picks & 1 && base + i * AT_ONCE + lane / SUM_RUN == picks)
-                own[i] = shared_weight * own[i];
-        sum = sum + (own[0] + own[1]);
-    }
-    sum = sum_across<SUM_RUN>(sum);
     // Before the wait: the product passed its own before this kernel began, and leaves the output
     // be.
-    if (lane < SUM_RUN && piece < pieces)
-        store4(args.output, row, 4 * piece, sum);
+    add_terms(args, letters, blockIdx.y, blockIdx.x);
     wait_for_inputs();
 }
 
@@ -285,8 +243,7 @@ static int widest_hidden(const experts_args &args) {
 // A block's run of tiles touches at most two experts more than its even share.
 bool narrow_takes(const device *dev, const experts_args &args) {
     int routed_jobs = CEIL_DIV(args.count * args.pick_count, multiprocessors(dev)) + 2;
-    size_t mailed = sizeof(float) * args.count * (args.pick_count + 1) * args.input.width;
-    return mailed <= LETTERBOX_BYTES &&
+    return terms_fit(args) &&
            (!args.pick_count || args.count * args.pick_count <= 2 * pairs_in_set(args)) &&
            routed_jobs + 2 <= MAX_JOBS &&
            input_fits(args.count, MAX(args.input.width, widest_hidden(args)));
@@ -318,25 +275,21 @@ static void launch_half(device *dev, const experts_args &args, const expert_buff
 }
 
 void narrow_experts(device *dev, const experts_args &args) {
-    int width = args.input.width, pairs = args.count * args.pick_count;
+    int pairs = args.count * args.pick_count;
     expert_buffers buffers = {
         {nullptr, ELEMENT_BF16, args.routed_hidden},
         {nullptr, ELEMENT_BF16, args.shared.gate.rows},
-        {letterbox(dev), ELEMENT_F32, width},
-        {letterbox(dev) + pairs * width, ELEMENT_F32, width},
+        routed_terms(args, letterbox(dev)),
+        has_terms(args) ? shared_terms(args, letterbox(dev)) : args.output,
     };
     if (!SCRATCH(
             dev, {&buffers.routed_hidden.data, sizeof(uint16_t) * pairs * args.routed_hidden},
             {&buffers.shared_hidden.data, sizeof(uint16_t) * args.count * args.shared.gate.rows}) ||
         !args.count)
         return;
-    bool dense = !pairs && args.shared.gate.rows && !args.shared_weights;
-    if (dense)
-        buffers.shared_output = args.output;
-
     for (bool gated : {true, false})
         (args.count > 1 ? launch_half<true> : launch_half<false>)(dev, args, buffers, gated);
-    if (!dense)
-        launch(dev, sum_picks_kernel, {dim3(CEIL_DIV(width, 4 * SUM_RUN), args.count), WARP}, args,
-               buffers);
+    if (has_terms(args))
+        launch(dev, sum_picks_kernel, {dim3(term_runs(args), args.count), WARP}, args,
+               letterbox(dev));
 }

@@ -85,7 +85,7 @@ static void plan_parties(experts_job *job) {
         return;
     for (int row = 0; row < args->count; row++) {
         job->rows[routed + row] = row;
-        job->weights[routed + row] = args->shared_weights ? args->shared_weights[row] : 1;
+        job->weights[routed + row] = 1;
     }
     add_parties(job, &args->shared, routed, args->count);
 }
@@ -169,6 +169,15 @@ static void add_tile(float *restrict to, const float *restrict sums, int columns
             to[column] += sums[column];
 }
 
+// The shared expert's weights follow `down`, and so change no rounding before it.
+static void weigh_results(const experts_args *args, const party *guests, tile_row *sums) {
+    if (guests->host != &args->shared || !args->shared_weights)
+        return;
+    for (int i = 0; i < guests->hidden.count; i++)
+        for (int column = 0; column < TILE_ROWS; column++)
+            sums[i][column] *= args->shared_weights[guests->rows[i]];
+}
+
 // A task owns some columns of the output, for every row.
 static void contract_tile(const void *context, int tile, int thread) {
     const experts_job *job = context;
@@ -187,6 +196,7 @@ static void contract_tile(const void *context, int tile, int thread) {
         tile_row sums[TILE_INPUTS];
         guests->hidden.form->multiply(rows_of(&guests->host->down, first, TILE_ROWS),
                                       &guests->hidden, 0, next, sums);
+        weigh_results(args, guests, sums);
         for (int i = 0; i < guests->hidden.count; i++)
             add_tile(output + guests->rows[i] * stride, sums[i], columns);
     }
@@ -203,6 +213,7 @@ static void contract_dense_tile(const void *context, int task, int thread) {
     tile_row sums[TILE_INPUTS];
     guests->hidden.form->multiply(rows_of(down, first, TILE_ROWS), &guests->hidden, 0,
                                   next_tile(job->pool, thread, down, first), sums);
+    weigh_results(job->args, guests, sums);
     for (int i = 0; i < guests->hidden.count; i++)
         row_store(job->args->output, guests->rows[i], first, MIN(TILE_ROWS, down->rows - first),
                   sums[i]);

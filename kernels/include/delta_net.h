@@ -122,9 +122,14 @@ HOST_DEVICE size_t delta_input_place(int slot, int position) {
     return (size_t)slot * DELTA_INPUT_SLOTS + position % DELTA_INPUT_SLOTS;
 }
 
+// Of the decays or the rates.
+HOST_DEVICE float delta_scalar(tensor scalars, int row, int head) {
+    return ((const float *)scalars.data)[(size_t)row * scalars.width + head];
+}
+
 // log a.
 HOST_DEVICE float delta_log_decay(const delta_net_args *args, int row, int head) {
-    float raw = tensor_load(args->decays, row, head) + args->decay_bias[head];
+    float raw = delta_scalar(args->decays, row, head) + args->decay_bias[head];
     return -expf(args->decay_logs[head]) * (raw > 20 ? raw : log1pf(expf(raw)));
 }
 

@@ -97,18 +97,16 @@ __device__ __forceinline__ void convolve_rows(const delta_net_args &args, delta_
                                               int index, batch_row first, float length,
                                               uint16_t *to, size_t stride, chunk_tile<DIM> *tile) {
     int own = threadIdx.x / WARP * WARP_ROWS, count = chunk_rows(first) - own;
-    convolver filter(args, part, head);
+    convolver<true> filter(args, part, head);
     float4 inputs[DELTA_KERNEL - 1 + WARP_ROWS];
-#pragma unroll
-    for (int i = 1 - DELTA_KERNEL; i < WARP_ROWS; i++)
-        inputs[i + DELTA_KERNEL - 1] =
-            i < count ? filter.input(index + own, later_row(first, own), -i) : float4{};
+    int loaded = count > 0 ? own : 0;
+    filter.load(index + loaded, later_row(first, loaded), max(count, 1), inputs);
 #pragma unroll
     for (int i = 0; i < WARP_ROWS; i++) {
-        float4 x = i < count ? filter.result(inputs + i) : float4{};
+        float4 x = filter.result(inputs + i);
         if (length != 0)
             x = with_length(x, length);
-        uint2 pairs = {pack_bf16(x.x, x.y), pack_bf16(x.z, x.w)};
+        uint2 pairs = i < count ? uint2{pack_bf16(x.x, x.y), pack_bf16(x.z, x.w)} : uint2{};
         if (i < count)
             *reinterpret_cast<uint2 *>(to + (index + own + i) * stride + filter.column) = pairs;
         if (tile)
@@ -125,7 +123,7 @@ __device__ void sum_decays(const delta_net_args &args, const prepared_rows &out,
     for (int i = 0; i < 2; i++) {
         int row = 2 * lane + i;
         own[i] = row < count ? delta_log_decay(&args, index + row, head) : 0;
-        space.rates[row] = row < count ? sigmoid(tensor_load(args.rates, index + row, head)) : 0;
+        space.rates[row] = row < count ? sigmoid(delta_scalar(args.rates, index + row, head)) : 0;
     }
     float through = own[0] + own[1];
 #pragma unroll
@@ -360,6 +358,8 @@ __device__ void scan_run(const delta_net_args &args, const prepared_rows &from,
     int head = blockIdx.x, own = threadIdx.x / WARP * WARP_ROWS;
     space.stages[0].fetch(args, from, index, chunk_rows(row));
     commit_copies();
+    head_output<true> output(args, head);
+    float4 gain = output.gain(args);
     transposed_state state;
     state.load(args.shape, delta_state_of(&args, row.slot, head), row.position);
 #pragma unroll 1
@@ -381,10 +381,8 @@ __device__ void scan_run(const delta_net_args &args, const prepared_rows &from,
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < WARP_ROWS; i++)
-            if (own + i < count)
-                store_output(args, head, index + own + i,
-                             floats4(&space.outputs[own + i][4 * (threadIdx.x % WARP)]),
-                             unpack_bf16(gates[i]));
+            output.store(args, index + own + i, floats4(&space.outputs[own + i][output.column]),
+                         output.factors(args, gain, unpack_bf16(gates[i])), own + i < count);
         if (tap >= 0)
             state.store(delta_state_of(&args, tap, head), row.position);
         index += count;
@@ -408,8 +406,7 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 
 bool can_chunk(const delta_net_args &args) {
-    return args.queries.type == ELEMENT_BF16 && args.shape.key_dim == DIM &&
-           args.shape.value_dim == DIM && args.shape.group <= MOST_GROUP;
+    return is_tuned(args) && args.shape.group <= MOST_GROUP;
 }
 
 void run_chunks(device *dev, const delta_net_args &args) {

@@ -4,7 +4,12 @@
 
 #include "cuda/attention/attention.cuh"
 
-// The leading rows, on tensor cores: for BF16 and heads of DELTA_MOST_DIM.
+static inline bool is_tuned(const delta_net_args &args) {
+    return args.queries.type == ELEMENT_BF16 && args.output.type == ELEMENT_BF16 &&
+           args.shape.key_dim == DELTA_MOST_DIM && args.shape.value_dim == DELTA_MOST_DIM;
+}
+
+// The leading rows, on tensor cores.
 bool can_chunk(const delta_net_args &args);
 void run_chunks(device *dev, const delta_net_args &args);
 
@@ -30,27 +35,56 @@ __device__ __forceinline__ batch_row later_row(batch_row row, int steps) {
     return {row.position + steps, row.slot, row.back + steps, row.ahead - steps};
 }
 
+// `Tuned` stands for BF16 and heads of DELTA_MOST_DIM. A load that branches on its type or place
+// ends before the next begins, so with these constant, a thread's loads are all in flight at once.
+template <bool Tuned>
+__device__ __forceinline__ delta_shape shape_of(const delta_net_args &args) {
+    return Tuned
+               ? delta_shape{args.shape.key_heads, args.shape.group, DELTA_MOST_DIM, DELTA_MOST_DIM}
+               : args.shape;
+}
+
+template <bool Tuned>
+__device__ __forceinline__ tensor typed(tensor rows) {
+    return {rows.data, Tuned ? ELEMENT_BF16 : rows.type, rows.width};
+}
+
 // A warp's lanes have four channels each. Those past the head's give zeros.
+template <bool Tuned>
 struct convolver {
+    static constexpr int BEFORE = DELTA_KERNEL - 1;
     delta_channels part;
+    bool is_inside;
     int column;
     float4 kernels[4];
 
     __device__ convolver(const delta_net_args &args, delta_part which, int head)
-        : part(delta_channels_of(&args, which, head)), column(4 * (threadIdx.x % WARP)) {
+        : part(delta_channels_of(&args, which, head)),
+          is_inside(Tuned || 4 * (threadIdx.x % WARP) < part.count),
+          column(is_inside ? 4 * (threadIdx.x % WARP) : 0) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            kernels[i] =
-                column < part.count ? floats4(part.kernel + (column + i) * DELTA_KERNEL) : float4{};
+            kernels[i] = floats4(part.kernel + (column + i) * DELTA_KERNEL);
     }
 
-    // `back` positions before the row's.
-    __device__ float4 input(int index, batch_row row, int back) const {
-        if (column >= part.count || back > row.position)
-            return {};
-        return back <= row.back ? load4(part.rows, index - back, part.column + column)
-                                : load4(part.ring, delta_input_place(row.slot, row.position - back),
-                                        part.ring_column + column);
+    // From BEFORE positions before the row's on. Those after `count` rows repeat the last.
+    template <int Length>
+    __device__ __forceinline__ void load(int index, batch_row row, int count,
+                                         float4 (&inputs)[Length]) const {
+#pragma unroll
+        for (int i = 0; i < Length; i++) {
+            int back = max(min(BEFORE - i, row.position), 1 - count);
+            bool is_kept = i < BEFORE && back > row.back;
+            tensor from = {is_kept ? part.ring.data : part.rows.data, typed<Tuned>(part.rows).type,
+                           is_kept ? part.ring.width : part.rows.width};
+            inputs[i] = load4(
+                from, is_kept ? delta_input_place(row.slot, row.position - back) : index - back,
+                (is_kept ? part.ring_column : part.column) + column);
+        }
+#pragma unroll
+        for (int i = 0; i < Length; i++)
+            if (!is_inside || (i < BEFORE && BEFORE - i > row.position))
+                inputs[i] = {};
     }
 
     // Of four inputs, the oldest first.
@@ -58,10 +92,10 @@ struct convolver {
         return silu4(convolve4(kernels, x));
     }
 
-    __device__ float4 at(int index, batch_row row) const {
-        const float4 inputs[] = {input(index, row, 3), input(index, row, 2), input(index, row, 1),
-                                 input(index, row, 0)};
-        return result(inputs);
+    __device__ void keep(int slot, int position, float4 input) const {
+        if (is_inside)
+            store4(typed<Tuned>(part.ring), delta_input_place(slot, position),
+                   part.ring_column + column, input);
     }
 };
 
@@ -87,21 +121,39 @@ __device__ __forceinline__ void keep_inputs(const delta_net_args &args, int head
     }
 }
 
-__device__ __forceinline__ float4 load_gates(const delta_net_args &args, int head, int index) {
-    int column = 4 * (threadIdx.x % WARP), dim = args.shape.value_dim;
-    return column < dim ? load4(args.gates, index, head * dim + column) : float4{};
-}
+// A lane's part of a value head's results.
+template <bool Tuned>
+struct head_output {
+    int head, column;
+    bool is_inside;
 
-// `values` are zeros past the head's.
-__device__ __forceinline__ void store_output(const delta_net_args &args, int head, int index,
-                                             float4 values, float4 gates) {
-    int column = 4 * (threadIdx.x % WARP), dim = args.shape.value_dim;
-    float scale = rsqrtf(warp_sum(dot(values, values)) / dim + args.epsilon);
-    if (column < dim)
-        store4(args.output, index, delta_output_column(&args, head) + column,
-               floats4(args.gain + column) * (scale * values) *
-                   (args.silu_gates ? silu4(gates) : sigmoid4(gates)));
-}
+    __device__ head_output(const delta_net_args &args, int head)
+        : head(head), column(4 * (threadIdx.x % WARP)),
+          is_inside(column < shape_of<Tuned>(args).value_dim) {}
+
+    __device__ float4 gain(const delta_net_args &args) const {
+        return floats4(args.gain + (is_inside ? column : 0));
+    }
+
+    __device__ float4 gates(const delta_net_args &args, int index) const {
+        return load4(typed<Tuned>(args.gates), index,
+                     head * shape_of<Tuned>(args).value_dim + (is_inside ? column : 0));
+    }
+
+    // The gain times the activated gates.
+    __device__ static float4 factors(const delta_net_args &args, float4 gain, float4 gates) {
+        return gain * sigmoid4(gates) * (args.silu_gates ? gates : float4{1, 1, 1, 1});
+    }
+
+    // By a warp. `values` are zeros past the head's.
+    __device__ void store(const delta_net_args &args, int index, float4 values, float4 factors,
+                          bool is_wanted = true) const {
+        float mean = warp_sum(dot(values, values)) * (1.0f / shape_of<Tuned>(args).value_dim);
+        if (is_inside && is_wanted)
+            store4(typed<Tuned>(args.output), index, delta_output_column(&args, head) + column,
+                   factors * (rsqrtf(mean + args.epsilon) * values));
+    }
+};
 
 // The slot that is to have the state as it is after this row, or -1.
 __device__ __forceinline__ int tapping_slot(const delta_net_args &args, int index) {

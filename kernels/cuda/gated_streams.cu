@@ -1,6 +1,6 @@
 // A few rows take two kernels, which hold their weights in registers before their inputs are ready.
 // Otherwise the two products are those of `linear`, with three small kernels around them.
-#include "cuda/primitives.cuh"
+#include "cuda/cluster.cuh"
 
 namespace {
 
@@ -117,8 +117,9 @@ constexpr int ROW_PADDING = 4; // uint4s, which put two rows' pieces in differen
 
 // From the first kernel to the second.
 struct lowered_rows {
-    float *sums;    // [count][STREAMS][rank + TILE]: each stream's part of `down`, then of `inject`
-    float2 *scales; // [count][STREAMS]: the inverse rms, and the share that `shares` had
+    uint2 *activated; // [count][rank] BF16: the input of `up`
+    float4 *shares;   // [count]: the next branch's
+    float2 *scales;   // [count][STREAMS]: the inverse rms, and the share that `shares` had
 };
 
 template <int Pieces>
@@ -132,7 +133,7 @@ struct held_weights {
             int row = first_row + lane / 4 + i % 2 * 8;
             size_t at = ((size_t)row * weight.cols + first_column + i / 2 * PIECE) / 8 + lane % 4;
             pieces[i / 2][i % 2] = row < weight.rows && i / 2 < count
-                                       ? static_cast<const uint4 *>(weight.data)[at]
+                                       ? __ldcs(static_cast<const uint4 *>(weight.data) + at)
                                        : uint4{};
         }
     }
@@ -165,37 +166,94 @@ __device__ int weight_of_sum(int i) {
     return threadIdx.x % WARP / 4 + i / 2 * 8;
 }
 
-// Grid: tiles of `down` and then that of `inject`; streams. A thread has eight columns of the
-// stream, which it leaves as it is: other blocks read it too. The norm's factor follows the
-// product.
-__global__ void __launch_bounds__(MOST_WARPS *WARP)
+// What `entered` reads of some columns, without its branches, so that many loads overlap.
+template <typename Streams, typename Branch>
+struct entering {
+    Streams streams = {};
+    Branch branch = {};
+
+    __device__ void load(const gate_streams_args &args, int row, int stream, int column) {
+        int width = args.branch.width;
+        if (args.entry != ENTRY_FIRST)
+            streams = *reinterpret_cast<const Streams *>(
+                static_cast<const uint16_t *>(args.streams.data) +
+                (row * STREAMS + stream) * width + column);
+        if (args.entry != ENTRY_NONE)
+            branch = *reinterpret_cast<const Branch *>(
+                static_cast<const float *>(args.branch.data) + row * width + column);
+    }
+};
+
+struct eight_floats {
+    float4 low, high;
+};
+
+// Leaves the thread's columns of each row, times their gains, and the warp's sum of their squares.
+__device__ __forceinline__ void enter_rows(const gate_streams_args &args, int stream,
+                                           eight_floats gains, uint4 *gained, int stride,
+                                           float *squares) {
+    constexpr int AT_ONCE = 2; // more would not fit L1
+#pragma unroll 1
+    for (int first = 0; first < args.count; first += AT_ONCE) {
+        entering<uint4, eight_floats> parts[AT_ONCE];
+        float shares[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            int row = min(first + i, args.count - 1);
+            parts[i].load(args, row, stream, 8 * threadIdx.x);
+            shares[i] = share_of(args, row, stream);
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            int row = min(first + i, args.count - 1);
+            auto [streams, branch] = parts[i];
+            float4 low = round_to(ELEMENT_BF16, unpack_bf16(uint2{streams.x, streams.y}) +
+                                                    shares[i] * branch.low);
+            float4 high = round_to(ELEMENT_BF16, unpack_bf16(uint2{streams.z, streams.w}) +
+                                                     shares[i] * branch.high);
+            float sum = warp_sum(dot(low, low) + dot(high, high));
+            low = low * gains.low;
+            high = high * gains.high;
+            gained[row * stride + threadIdx.x] = {pack_bf16(low.x, low.y), pack_bf16(low.z, low.w),
+                                                  pack_bf16(high.x, high.y),
+                                                  pack_bf16(high.z, high.w)};
+            if (threadIdx.x % WARP == 0)
+                squares[row] = sum;
+        }
+    }
+}
+
+// Grid: streams, which are a cluster; tiles of `down` and then that of `inject`. A thread has eight
+// columns of the stream, which it leaves as it is: other blocks read it too. The norm's factor
+// follows the product. The rest of the registers are for the second kernel.
+__global__ void __maxnreg__(128)
     lower_streams(const __grid_constant__ gate_streams_args args, lowered_rows results) {
-    extern __shared__ uint4 gained[];                           // [count][stride]
-    __shared__ float of_warp[MOST_WARPS][FUSED_ROWS][TILE + 1]; // sums, then the squares
+    constexpr int QUADS = TILE / 4;
+    extern __shared__ uint4 gained[]; // [count][stride]
+    __shared__ __align__(16) float of_warp[MOST_WARPS][FUSED_ROWS][TILE + 4];
+    __shared__ float squares_of_warp[MOST_WARPS][FUSED_ROWS];
+    __shared__ float4 of_stream[STREAMS][FUSED_ROWS * QUADS]; // in the cluster's first block
+    __shared__ mailbox arrivals;
     start_next();
-    int width = args.branch.width, rank = args.weights.down.rows, stream = blockIdx.y;
-    int warp = threadIdx.x / WARP, column = 8 * threadIdx.x, stride = width / 8 + ROW_PADDING;
-    bool injects = blockIdx.x * TILE >= rank;
+    int width = args.branch.width, rank = args.weights.down.rows, stream = blockIdx.x;
+    int warp = threadIdx.x / WARP, stride = width / 8 + ROW_PADDING, first = blockIdx.y * TILE;
+    bool injects = first >= rank;
+    if (threadIdx.x == 0) {
+        arrivals.init();
+        publish_barriers();
+    }
+    arrive_in_cluster();
     held_weights<WARP_PIECES> weights;
-    weights.load(injects ? args.weights.inject : args.weights.down, injects ? 0 : blockIdx.x * TILE,
+    weights.load(injects ? args.weights.inject : args.weights.down, injects ? 0 : first,
                  stream * width + warp * WARP_PIECES * PIECE, WARP_PIECES);
-    const float *gain = args.weights.gain + stream * width + column;
-    float4 gains[] = {floats4(gain), floats4(gain + 4)};
+    const float *gain = args.weights.gain + stream * width + 8 * threadIdx.x;
+    eight_floats gains = {floats4(gain), floats4(gain + 4)};
+    wait_for_cluster();
     wait_for_inputs();
 
-#pragma unroll 2
-    for (int row = 0; row < args.count; row++) {
-        float share = share_of(args, row, stream);
-        float4 low = entered(args, row, stream, column, share);
-        float4 high = entered(args, row, stream, column + 4, share);
-        float squares = warp_sum(dot(low, low) + dot(high, high));
-        low = low * gains[0];
-        high = high * gains[1];
-        gained[row * stride + threadIdx.x] = {pack_bf16(low.x, low.y), pack_bf16(low.z, low.w),
-                                              pack_bf16(high.x, high.y), pack_bf16(high.z, high.w)};
-        if (threadIdx.x % WARP == 0)
-            of_warp[warp][row][TILE] = squares;
-    }
+    int row = threadIdx.x / QUADS, quad = threadIdx.x % QUADS;
+    float share = share_of(args, min(row, args.count - 1), stream);
+    enter_rows(args, stream, gains, gained, stride, squares_of_warp[warp]);
     __syncwarp();
     float sums[4] = {};
     weights.multiply(gained + warp * WARP, stride, args.count, WARP_PIECES, sums);
@@ -203,41 +261,40 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
     for (int i = 0; i < 4; i++)
         of_warp[warp][row_of_sum(i)][weight_of_sum(i)] = sums[i];
     __syncthreads();
-    for (int i = threadIdx.x; i < args.count * TILE; i += blockDim.x) {
-        int row = i / TILE;
-        float sum = 0, squares = 0;
-        for (int other = 0; other < blockDim.x / WARP; other++) {
-            sum += of_warp[other][row][i % TILE];
-            squares += of_warp[other][row][TILE];
-        }
-        float scale = rsqrtf(squares / width + args.epsilon);
-        results.sums[(row * STREAMS + stream) * (rank + TILE) + blockIdx.x * TILE + i % TILE] =
-            scale * sum;
-        if (blockIdx.x == 0 && i % TILE == 0)
-            results.scales[row * STREAMS + stream] = {scale, share_of(args, row, stream)};
-    }
-}
+    if (row >= args.count)
+        return;
 
-__device__ float4 mean_over_streams(const lowered_rows &lowered, int rank, int row, int column) {
     float4 sum = {};
+    float squares = 0;
 #pragma unroll
-    for (int stream = 0; stream < STREAMS; stream++)
-        sum = sum + floats4(lowered.sums + (row * STREAMS + stream) * (rank + TILE) + column);
-    return 1.0f / STREAMS * sum;
-}
+    for (int other = 0; other < MOST_WARPS; other++) {
+        if (other < blockDim.x / WARP) {
+            sum = sum + floats4(&of_warp[other][row][4 * quad]);
+            squares += squares_of_warp[other][row];
+        }
+    }
+    float scale = rsqrtf(__fdividef(squares, width) + args.epsilon);
+    arrivals.send(0, &of_stream[stream][threadIdx.x], scale / STREAMS * sum);
+    if (first == 0 && quad == 0)
+        results.scales[row * STREAMS + stream] = {scale, share};
+    if (stream)
+        return;
 
-// One element of what `entered` gives.
-__device__ float entered_element(const gate_streams_args &args, int row, int stream, int column,
-                                 float share) {
-    int at = stream * args.branch.width + column;
-    float value = args.entry == ENTRY_FIRST ? 0 : tensor_load(args.streams, row, at);
-    if (args.entry != ENTRY_NONE)
-        value += share * tensor_load(args.branch, row, column);
-    return bf16_decode(bf16_encode(value));
+    if (threadIdx.x == 0)
+        arrivals.open(STREAMS * args.count * TILE * sizeof(float));
+    arrivals.wait();
+    sum = (of_stream[0][threadIdx.x] + of_stream[1][threadIdx.x]) +
+          (of_stream[2][threadIdx.x] + of_stream[3][threadIdx.x]);
+    float4 gates = sigmoid4(sum), x = sum * gates;
+    if (!injects)
+        results.activated[(row * rank + first) / 4 + quad] = {pack_bf16(x.x, x.y),
+                                                              pack_bf16(x.z, x.w)};
+    else if (quad == 0)
+        results.shares[row] = 2 * gates;
 }
 
 // A block has TILE columns, and a warp one stream of them.
-__global__ void __launch_bounds__(STREAMS *WARP)
+__global__ void __launch_bounds__(STREAMS *WARP, 4)
     raise_streams(const __grid_constant__ gate_streams_args args, lowered_rows lowered) {
     constexpr int STRIDE = MOST_RANK_PIECES * PIECE / 8 + ROW_PADDING;
     __shared__ uint4 activated[FUSED_ROWS * STRIDE];
@@ -251,36 +308,38 @@ __global__ void __launch_bounds__(STREAMS *WARP)
                      args.weights.gain[first_in_streams + weight_of_sum(2)]};
     wait_for_inputs();
 
-    float values[4], scales[4], sums[4] = {};
+    int row = threadIdx.x / TILE, column = threadIdx.x % TILE;
+#pragma unroll 1
+    for (int piece = column; row < args.count && piece < rank / 8; piece += TILE)
+        copy_async<16>(shared_address(activated + row * STRIDE + piece),
+                       lowered.activated + row * (rank / 4) + 2 * piece);
+    commit_copies();
+    entering<uint16_t, float> parts[4];
+    float2 scales[2];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        int row = min(row_of_sum(i), args.count - 1);
-        float2 scale = lowered.scales[row * STREAMS + stream];
-        values[i] = entered_element(args, row, stream, first + weight_of_sum(i), scale.y);
-        scales[i] = scale.x;
-    }
-#pragma unroll 3
-    for (int i = threadIdx.x; i < args.count * (rank / 4); i += STREAMS * WARP) {
-        int row = i / (rank / 4), quad = i % (rank / 4);
-        float4 x = silu4(mean_over_streams(lowered, rank, row, 4 * quad));
-        reinterpret_cast<uint2 *>(activated + row * STRIDE)[quad] = {pack_bf16(x.x, x.y),
-                                                                     pack_bf16(x.z, x.w)};
+        int own = min(row_of_sum(i), args.count - 1);
+        parts[i].load(args, own, stream, first + weight_of_sum(i));
+        if (i < 2)
+            scales[i] = lowered.scales[own * STREAMS + stream];
     }
     if (blockIdx.x == 0 && args.weights.inject.rows && threadIdx.x < args.count)
-        reinterpret_cast<float4 *>(args.shares)[threadIdx.x] =
-            2 * sigmoid4(mean_over_streams(lowered, rank, threadIdx.x, rank));
+        reinterpret_cast<float4 *>(args.shares)[threadIdx.x] = lowered.shares[threadIdx.x];
+    wait_for_copies<0>();
     __syncthreads();
+    float sums[4] = {};
     weights.multiply(activated, STRIDE, args.count, rank / PIECE, sums);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
+        auto [scale, share] = scales[i % 2];
+        uint16_t value = pack_bf16(bf16_decode(parts[i].streams) + share * parts[i].branch, 0);
         if (args.entry != ENTRY_NONE && row_of_sum(i) < args.count)
-            tensor_store(args.streams, row_of_sum(i), first_in_streams + weight_of_sum(i),
-                         values[i]);
+            static_cast<uint16_t *>(args.streams.data)[row_of_sum(i) * args.streams.width +
+                                                       first_in_streams + weight_of_sum(i)] = value;
         of_stream[stream][row_of_sum(i)][weight_of_sum(i)] =
-            sigmoid(sums[i]) * (values[i] * scales[i] * gains[i / 2]);
+            __fdividef(bf16_decode(value) * scale * gains[i / 2], 1 + __expf(-sums[i]));
     }
     __syncthreads();
-    int row = threadIdx.x / TILE, column = threadIdx.x % TILE;
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < STREAMS; i++)
@@ -303,14 +362,15 @@ bool can_fuse(const gate_streams_args &args) {
 
 void gate_fused(device *dev, const gate_streams_args &args) {
     int width = args.branch.width, rank = args.weights.down.rows;
-    size_t parts = (size_t)args.count * STREAMS;
+    size_t rows = args.count;
     lowered_rows lowered;
-    if (!SCRATCH(dev, {&lowered.sums, parts * (rank + TILE) * sizeof(float)},
-                 {&lowered.scales, parts * sizeof(float2)}))
+    if (!SCRATCH(dev, {&lowered.activated, rows * rank * sizeof(uint16_t)},
+                 {&lowered.shares, rows * sizeof(float4)},
+                 {&lowered.scales, rows * STREAMS * sizeof(float2)}))
         return;
     launch(dev, lower_streams,
-           {dim3(rank / TILE + (args.weights.inject.rows > 0), STREAMS), width / 8,
-            args.count * (width / 8 + ROW_PADDING) * sizeof(uint4)},
+           {dim3(STREAMS, rank / TILE + (args.weights.inject.rows > 0)), width / 8,
+            rows * (width / 8 + ROW_PADDING) * sizeof(uint4), STREAMS},
            args, lowered);
     launch(dev, raise_streams, {width / TILE, STREAMS * WARP}, args, lowered);
 }

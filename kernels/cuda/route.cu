@@ -199,6 +199,8 @@ void cuda_route(device *dev, const route_args *args) {
         route<1>(dev, *args);
     else if (args->gate.rows <= 2 * THREADS)
         route<2>(dev, *args);
+    else if (args->gate.rows <= 4 * THREADS)
+        route<4>(dev, *args);
     else
         route<MAX_EXPERTS / THREADS>(dev, *args);
 }

@@ -7,27 +7,59 @@ static __device__ void add_count(uint64_t &counter, uint64_t more) {
     atomicAdd(reinterpret_cast<unsigned long long *>(&counter), more);
 }
 
-// Every thread calls it and gets the result. Ties go to the lower slot. The bits that a stamp has
-// left last for ten years.
-static __device__ int coldest_slot(const expert_cache &cache, uint64_t arrived) {
-    __shared__ unsigned long long of_block;
-    __syncthreads();
-    if (threadIdx.x == 0)
-        of_block = UINT64_MAX;
-    uint64_t least = UINT64_MAX;
-#pragma unroll 4
-    for (int slot = threadIdx.x; slot < cache.slot_count; slot += blockDim.x) {
-        uint64_t rank = cache.stamps[slot] << INDEX_BITS | slot;
-        least = min(least, cache.tickets[slot] > arrived ? UINT64_MAX : rank);
+// The slots in order of their stamps; ties go to the lower slot. Each thread keeps the two coldest
+// of its share, so that one search serves many misses. The bits that a stamp has left last for ten
+// years.
+struct cold_slots {
+    static constexpr uint64_t NONE = UINT64_MAX, UNKNOWN = 0;
+    uint64_t first, second; // 1 + (stamp, slot)
+
+    __device__ void search(const expert_cache &cache, uint64_t arrived) {
+        constexpr int BATCH = 6;
+        first = second = NONE;
+        for (int base = threadIdx.x; base < cache.slot_count; base += BATCH * blockDim.x) {
+            uint64_t stamps[BATCH], tickets[BATCH];
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                int slot = min(base + i * (int)blockDim.x, cache.slot_count - 1);
+                stamps[i] = cache.stamps[slot];
+                tickets[i] = cache.tickets[slot];
+            }
+#pragma unroll
+            for (int i = 0; i < BATCH; i++) {
+                int slot = base + i * blockDim.x;
+                uint64_t rank = slot < cache.slot_count && tickets[i] <= arrived
+                                    ? 1 + (stamps[i] << INDEX_BITS | slot)
+                                    : NONE;
+                second = min(second, max(first, rank));
+                first = min(first, rank);
+            }
+        }
     }
-    for (int step = WARP / 2; step > 0; step /= 2)
-        least = min(least, __shfl_xor_sync(ALL_LANES, least, step));
-    __syncthreads();
-    if (threadIdx.x % WARP == 0)
-        atomicMin(&of_block, least);
-    __syncthreads();
-    return of_block & ((1 << INDEX_BITS) - 1);
-}
+
+    // Every thread calls it and gets the result. The slot is stamped before the next call.
+    __device__ int take(const expert_cache &cache, uint64_t arrived) {
+        __shared__ uint64_t of_warp[WARP];
+        auto least_in_warp = [](uint64_t rank) {
+            uint32_t high = __reduce_min_sync(ALL_LANES, (uint32_t)(rank >> 32));
+            return (uint64_t)high << 32 |
+                   __reduce_min_sync(ALL_LANES, rank >> 32 == high ? (uint32_t)rank : UINT32_MAX);
+        };
+        if (__syncthreads_or(first == UNKNOWN))
+            search(cache, arrived);
+        unsigned lane = threadIdx.x % WARP;
+        uint64_t least = least_in_warp(first);
+        if (lane == 0)
+            of_warp[threadIdx.x / WARP] = least;
+        __syncthreads();
+        least = least_in_warp(lane < blockDim.x / WARP ? of_warp[lane] : NONE);
+        if (first == least) {
+            first = second;
+            second = UNKNOWN;
+        }
+        return (least - 1) & ((1 << INDEX_BITS) - 1);
+    }
+};
 
 // A thread's expert.
 struct candidate {
@@ -35,46 +67,53 @@ struct candidate {
     int turn; // among the misses, the last picked first; -1 if it is not one
 };
 
-static __device__ void post_order(const claim_experts_args &args, const candidate &own, int jobs,
-                                  uint64_t number) {
+static __device__ void write_order(const claim_experts_args &args, const candidate &own, int jobs) {
     const tensor &input = args.work.input;
-    lane_mailbox *mailbox = args.lane.mailbox;
-    for (int i = threadIdx.x; i < args.work.count * input.width / 8; i += blockDim.x)
-        reinterpret_cast<uint4 *>(args.lane.input)[i] = static_cast<const uint4 *>(input.data)[i];
     if (own.turn >= 0 && own.turn < jobs)
-        mailbox->jobs[own.turn] = job_for(&args, own.id, own.home);
+        args.lane.mailbox->jobs[own.turn] = job_for(&args, own.id, own.home);
     if (threadIdx.x == 0)
         describe_order(&args, jobs);
+    for (int i = threadIdx.x; i < args.work.count * input.width / 8; i += blockDim.x)
+        reinterpret_cast<uint4 *>(args.lane.input)[i] = static_cast<const uint4 *>(input.data)[i];
+}
+
+static __device__ void post_order(const claim_experts_args &args, uint64_t number) {
     __syncthreads();
     if (threadIdx.x == 0)
-        asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(&mailbox->posted), "l"(number)
+        asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(&args.lane.mailbox->posted), "l"(number)
                      : "memory");
 }
 
-static __device__ void settle_misses(const claim_experts_args &args, candidate own, int misses,
-                                     int jobs, uint64_t now, uint64_t arrived, uint64_t ticket) {
+static __device__ void settle_misses(const claim_experts_args &args, candidate own, cold_slots cold,
+                                     int misses, int jobs, uint64_t now, uint64_t arrived,
+                                     uint64_t ticket) {
     const expert_cache &cache = args.cache;
     cache_ledger &ledger = *cache.ledger;
+    bool has_moved = false;
     for (int i = 0; i < misses; i++) {
         bool requested = i < jobs, homeless = __syncthreads_or(own.turn == i && own.place < 0);
         // While the link has work that is awaited, it gets no other.
         if (!homeless || (requested && (jobs < misses || i >= cache.most_kept ||
                                         ticket - arrived >= args.lane.most_pending)))
             continue;
-        int slot = coldest_slot(cache, arrived);
+        int slot = cold.take(cache, arrived);
         ticket += requested;
         if (own.turn != i)
             continue;
-        if (int evicted = cache.owners[slot]; evicted >= 0)
-            cache.places[evicted] = PLACE_HOME;
-        cache.owners[slot] = own.key;
-        cache.places[own.key] = own.place = slot;
+        has_moved = true;
+        own.place = slot;
         cache.stamps[slot] = now;
         if (requested) {
             cache.tickets[slot] = ticket;
             *static_cast<volatile uint64_t *>(args.lane.requests + ticket % REQUEST_RING) =
                 request_of(ticket, {own.home, slot});
         }
+    }
+    if (has_moved) {
+        if (int evicted = cache.owners[own.place]; evicted >= 0)
+            cache.places[evicted] = PLACE_HOME;
+        cache.owners[own.place] = own.key;
+        cache.places[own.key] = own.place;
     }
     expert *table = const_cast<expert *>(args.work.table);
     if (own.turn >= jobs) {
@@ -149,9 +188,14 @@ static __global__ void __launch_bounds__(MAX_EXPERTS)
     own.turn = missed ? 0 : -1;
     for (int i = 0; missed && i < misses; i++)
         own.turn += missed_at[i] > last_pair[id];
+    // The order crosses the link during the search.
     if (jobs)
-        post_order(args, own, jobs, order);
-    settle_misses(args, own, misses, jobs, now, arrived, ticket);
+        write_order(args, own, jobs);
+    cold_slots cold;
+    cold.search(cache, arrived);
+    if (jobs)
+        post_order(args, order);
+    settle_misses(args, own, cold, misses, jobs, now, arrived, ticket);
 }
 
 void cuda_claim_experts(device *dev, const claim_experts_args *args) {

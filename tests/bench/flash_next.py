@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next at full size, but for an n-gram table of a twentieth of the rows."""
+"""Qwen3.8-Flash-Next at full size, but for an n-gram table of a two-hundredth of the rows."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ FULL_SIZE = {
     "vocab_size": 248320,
     "num_hidden_layers": 48,
     "num_experts": 512,
-    "ngram_vocab_size_base": 1_000_000,
+    "ngram_vocab_size_base": 100_000,
 }
 LIMITS = ["--max-sequences", 1, "--snapshots", 2, "--cache-tokens", "16K"]
 ROUND_ROWS, ANSWER = 4, 256

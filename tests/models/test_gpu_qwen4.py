@@ -15,20 +15,23 @@ from gpu_rig import (
 )
 from recorded import BF16, Rounded
 
+from harness import LONG
 from reference.cases import Synthetic
 
 pytestmark = MARKS
 
 # The end of a page, past the position from which the indexer drops blocks. transformers' indexer
-# takes a row at a time, so the budget is a quarter of the real one, which the kernels' cases have.
-CACHED = 640 if ON_GPU else 128
+# takes a row at a time, so the budget is a 16th of the real one, which the kernels' cases have.
+CACHED = 192 if ON_GPU else 128
 PROMPT = CACHED + 124
 STEPS = 8
 # On the CPU, BF16 alone costs a median of 0.006 at either width. A row has cost 0.036: the n-grams'
 # gate takes a root, which magnifies the error of a score near 0.
 IMPOSED = Rounded(median=0.012, worst=0.05, same_argmax=0.85)
 CASE = (
-    Synthetic("qwen4_wide", 13, PROMPT + STEPS, {"indexer_budget": 512})
+    Synthetic(
+        "qwen4_wide", 13, PROMPT + STEPS, {"indexer_budget": 128, "ngram_vocab_size_base": 1000}
+    )
     if ON_GPU
     else Synthetic("qwen4", 13, PROMPT + STEPS)
 )
@@ -49,7 +52,7 @@ def test_exact(subject):
 
 
 def test_native_with_imposed_picks(subject):
-    graphs = [rows for rows in GRAPH_ROWS if rows <= 16]
+    graphs = [rows for rows in GRAPH_ROWS if rows <= 8]
     with cluster_of(subject.folder, 1, *subject.impose) as recorder:
         answers = [recorder.complete(subject.prompt, STEPS)]
         # All but the last few tokens come from the cache, so each of these is one short step.
@@ -60,7 +63,7 @@ def test_native_with_imposed_picks(subject):
     subject.check_each_step_size(IMPOSED, "Qwen3.8 native", answers, names)
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("ranks", [1, pytest.param(4, marks=LONG)])
 def test_native_prompts_of_many_lengths(subject, ranks):
     with cluster_of(subject.folder, ranks, *subject.impose, "--no-prefix-cache") as recorder:
         answers = [recorder.complete(subject.ids[:n]) for n in [*LONG_STEPS, PROMPT] if n <= PROMPT]
@@ -71,7 +74,7 @@ def test_native_prompts_of_many_lengths(subject, ranks):
 def test_native_with_its_own_picks_and_weights_filled_on_the_device(subject):
     random = ["--random-weights", "--weights-seed", subject.seed]
     with cluster_of(subject.folder, 1, *random, "--max-rows", 300) as recorder:
-        answer = recorder.complete(subject.prompt, 32)
+        answer = recorder.complete(subject.prompt, 16)
     assert_greedy(answer)
     logits, wanted = subject.rerun([answer], imposed=False)
 

@@ -83,6 +83,7 @@ int call_watch(call_parser *parser, const char *const *markers, char byte, call_
 void call_unwatch(call_parser *parser, call_sink *sink);
 
 void call_add_content(call_parser *parser, char byte);
+void call_add_all_content(call_parser *parser, text_view text);
 // Drops the white space before this point, and that after it unless it parts two texts.
 void call_note_markup(call_parser *parser);
 

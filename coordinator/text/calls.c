@@ -87,6 +87,11 @@ void call_add_content(call_parser *parser, char byte) {
     parser->after_markup = false;
 }
 
+void call_add_all_content(call_parser *parser, text_view text) {
+    for (size_t i = 0; i < text.size; i++)
+        call_add_content(parser, text.bytes[i]);
+}
+
 void call_note_markup(call_parser *parser) {
     parser->space.count = 0;
     parser->after_markup = true;

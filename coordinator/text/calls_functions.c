@@ -17,14 +17,9 @@ static const char *const TAGS[] = {TAGGED_OPEN,    TAGGED_CLOSE,   FUNCTION_OPEN
 static const char *const END_ON_NEW_LINE[] = {PARAMETER_END, NULL};
 static const char *const END_ON_SAME_LINE[] = {&PARAMETER_END[1], NULL};
 
-static void add_content(call_parser *parser, text_view text) {
-    for (size_t i = 0; i < text.size; i++)
-        call_add_content(parser, text.bytes[i]);
-}
-
 // What looked like the start of a call is content after all.
 static void give_up(call_parser *parser) {
-    add_content(parser, view_of_bytes(&parser->functions.opening));
+    call_add_all_content(parser, view_of_bytes(&parser->functions.opening));
     parser->functions.opening.count = 0;
 }
 
@@ -58,7 +53,7 @@ static void take_tag(call_parser *parser, int tag) {
         call_note_markup(parser);
     } else {
         give_up(parser);
-        add_content(parser, view_of_text(TAGS[tag]));
+        call_add_all_content(parser, view_of_text(TAGS[tag]));
     }
 }
 

@@ -9,11 +9,6 @@ static const char *const LAST_LINE[] = {"\n" TAGGED_CLOSE, NULL};
 
 static void read_text(call_parser *parser, char byte);
 
-static void add_all_as_content(call_parser *parser, text_view text) {
-    for (size_t i = 0; i < text.size; i++)
-        call_add_content(parser, text.bytes[i]);
-}
-
 // Replaces `decoded`, if `text` is a JSON string.
 static bool decode_string(text_view text, byte_array *decoded) {
     json_t *value = json_loadb(text.bytes, text.size, JSON_DECODE_ANY, NULL);
@@ -60,7 +55,7 @@ static void leave_object(call_parser *parser) {
     if (parser->in_call)
         call_end(parser, false);
     if (!reader->begun)
-        add_all_as_content(parser, view_of_bytes(&reader->raw));
+        call_add_all_content(parser, view_of_bytes(&reader->raw));
     reader->after_call = reader->begun;
     reader->place = reader->begun ? JSON_CALL_AWAITED : JSON_CALL_TEXT;
     reader->raw.count = 0;
@@ -191,7 +186,7 @@ static void read_text(call_parser *parser, char byte) {
     } else if (marker > 0 && parser->after_markup) {
         call_note_markup(parser);
     } else if (marker > 0) {
-        add_all_as_content(parser, view_of_text(markers[marker]));
+        call_add_all_content(parser, view_of_text(markers[marker]));
     }
 }
 

@@ -4,6 +4,7 @@
 //   mpirun -np 2 time_dispatch
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/median.h"
 #include "kernels/dispatch.h"
 #include "worker/comm/comm.h"
 
@@ -78,10 +79,6 @@ static double time_round(rig *self, void (*move)(rig *), int repeats) {
     return seconds / repeats;
 }
 
-static int by_value(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static void compare(rig *self, const char *name, int tokens, size_t bytes, parcel_sizes sizes) {
     void (*const movers[])(rig *) = {over_ucx, over_mpi, in_memory};
     self->bytes = bytes;
@@ -91,10 +88,8 @@ static void compare(rig *self, const char *name, int tokens, size_t bytes, parce
     for (int round = 0; round < ROUNDS; round++)
         for (size_t i = 0; i < COUNT_OF(movers); i++)
             seconds[i][round] = time_round(self, movers[i], repeats);
-    for (size_t i = 0; i < COUNT_OF(movers); i++) {
-        qsort(seconds[i], ROUNDS, sizeof(double), by_value);
-        medians[i] = 1e6 * seconds[i][ROUNDS / 2];
-    }
+    for (size_t i = 0; i < COUNT_OF(movers); i++)
+        medians[i] = 1e6 * upper_median(seconds[i], ROUNDS);
     if (self->job.rank == 0)
         printf("%-8s %6d %9zu %9.1f %9.1f %6.2f %9.1f\n", name, tokens, bytes, medians[0],
                medians[1], medians[0] / medians[1], medians[2]);

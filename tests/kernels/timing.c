@@ -3,6 +3,7 @@
 #include "trial.h"
 
 #include "common/clock.h"
+#include "common/median.h"
 
 #include <stdlib.h>
 
@@ -44,10 +45,6 @@ static shoal_status time_round(const workload *work, int plays, double *seconds)
     return SHOAL_OK;
 }
 
-static int compare_seconds(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 // The median time of one run, after a round to warm up and a round to size the others.
 static shoal_status time_workload(const workload *work, double *seconds) {
     double rounds[ROUNDS] = {0}, estimate = 1;
@@ -56,8 +53,7 @@ static shoal_status time_workload(const workload *work, double *seconds) {
     int plays = (int)fmin(ceil(ROUND_SECONDS / (estimate * work->runs)), 1000);
     for (int round = 0; round < ROUNDS; round++)
         TRY(time_round(work, plays, &rounds[round]));
-    qsort(rounds, ROUNDS, sizeof *rounds, compare_seconds);
-    *seconds = rounds[ROUNDS / 2];
+    *seconds = upper_median(rounds, ROUNDS);
     return SHOAL_OK;
 }
 

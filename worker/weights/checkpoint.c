@@ -105,7 +105,7 @@ static shoal_status fail_without_weights(const char *folder) {
         return FAIL(SHOAL_NOT_FOUND, "cannot open %s: %s", folder, strerror(errno));
     const char *hint = "the weights were not downloaded";
     for (const struct dirent *entry; (entry = readdir(listing));)
-        for (size_t i = 0; i < sizeof hints / sizeof hints[0]; i++)
+        for (size_t i = 0; i < COUNT_OF(hints); i++)
             if (fnmatch(hints[i][0], entry->d_name, 0) == 0)
                 hint = hints[i][1];
     closedir(listing);
@@ -113,6 +113,7 @@ static shoal_status fail_without_weights(const char *folder) {
                 folder, hint);
 }
 
+// Even a link to nothing, so that opening it can say so.
 static bool holds(const checkpoint *source, const char *name) {
     char *path = memory_format("%s/%s", source->folder, name);
     struct stat about;

@@ -2,23 +2,15 @@
 #include "worker/models/h3/h3.h"
 
 #include "common/json_file.h"
+#include "common/path.h"
 #include "worker/weights/dense_layers.h"
 #include "worker/weights/loader.h"
 
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #define OFFICIAL_FOLDER "FL2VA"
-
-static bool holds(const char *folder, const char *name) {
-    char *path = memory_format("%s/%s", folder, name);
-    struct stat about;
-    bool found = stat(path, &about) == 0;
-    free(path);
-    return found;
-}
 
 // The hub's repository has the diffusers release at its root and the official one in a folder, and
 // people download either. The two share the text encoder and the tokenizer. NULL if there is none.
@@ -28,7 +20,7 @@ static char *find_folder(const char *release, const char *name) {
     const char *const places[] = {"", "/" OFFICIAL_FOLDER, is_official ? "/.." : ""};
     for (size_t i = 0; i < COUNT_OF(places); i++) {
         char *path = memory_format("%s%s/%s", release, places[i], name);
-        if (holds(path, ""))
+        if (path_holds(path, ""))
             return path;
         free(path);
     }
@@ -49,14 +41,14 @@ static shoal_status read_folder(const video_source *source, const char *folder, 
     char *inner = memory_format("%s/source", folder);
     json_t *sizes = NULL;
     shoal_status status =
-        holds(inner, "config.json") ? json_file_read(inner, "config.json", &sizes) : SHOAL_OK;
+        path_holds(inner, "config.json") ? json_file_read(inner, "config.json", &sizes) : SHOAL_OK;
     if (sizes)
         json_object_update_new(found->config, sizes);
     if (status == SHOAL_OK)
         status = open_weights(source,
-                              file               ? file
-                              : holds(inner, "") ? inner
-                                                 : folder,
+                              file                    ? file
+                              : path_holds(inner, "") ? inner
+                                                      : folder,
                               &found->listed);
     free(inner);
     return status;
@@ -89,7 +81,7 @@ static shoal_status add_single_file(const video_source *source, const char *rele
         return FAIL(SHOAL_INVALID_ARGUMENT,
                     "random weights need a release's folder, and %s is a file", source->path);
     char *folder = find_folder(release, found->folder);
-    shoal_status status = folder && holds(folder, "config.json")
+    shoal_status status = folder && path_holds(folder, "config.json")
                               ? json_file_read(folder, "config.json", &found->config)
                               : SHOAL_OK;
     free(folder);
@@ -104,7 +96,7 @@ static shoal_status read_shift(const char *release, const char *name, float *shi
     char *folder = find_folder(release, name);
     json_t *config = NULL;
     config_reader reader = {0};
-    if (folder && holds(folder, "scheduler_config.json"))
+    if (folder && path_holds(folder, "scheduler_config.json"))
         reader.status = json_file_read(folder, "scheduler_config.json", &config);
     reader.object = config;
     config_expect(&reader, "stochastic_sampling", "false");
@@ -124,14 +116,14 @@ static shoal_status add_others(const video_source *source, const char *release, 
     TRY(add_checkpoint(source, release, "vae", "video_vae", source->video_decoder, base));
     TRY(add_checkpoint(source, release, "audio_vae", NULL, source->audio_decoder, base));
     char *tokenizer = find_folder(release, "tokenizer");
-    if (tokenizer && holds(tokenizer, "tokenizer.json"))
+    if (tokenizer && path_holds(tokenizer, "tokenizer.json"))
         base->tokenizer_path = realpath(tokenizer, NULL);
     free(tokenizer);
     return SHOAL_OK;
 }
 
 shoal_status h3_find_sources(const video_source *source, h3_model *model) {
-    bool is_file = !holds(source->path, "");
+    bool is_file = !path_holds(source->path, "");
     char *beside = memory_format("%s", source->path);
     const char *given = source->components ? source->components
                         : is_file          ? dirname(beside)

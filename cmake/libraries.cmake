@@ -5,6 +5,8 @@ find_package(MPI REQUIRED COMPONENTS C)
 find_package(CURL 7.85 REQUIRED) # its pkg-config file asks for those of all that it links
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(ucx REQUIRED IMPORTED_TARGET ucx)
+# Read from the cache, its -isystem flag moves, and a second `cmake` would rebuild all that uses it.
+unset(zmq_FOUND CACHE)
 pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq)
 pkg_check_modules(protobuf REQUIRED IMPORTED_TARGET libprotobuf-c)
 pkg_check_modules(event REQUIRED IMPORTED_TARGET libevent libevent_pthreads)

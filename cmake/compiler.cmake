@@ -16,6 +16,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_definitions(SHOAL_VERSION="${PROJECT_VERSION}" $<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
 set(if_strict $<BOOL:${SHOAL_WERROR}>)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;$<${if_strict}:-Werror>;-Wshadow;-Wvla;-Wmissing-prototypes>")
+# RUNPATH, unlike RPATH, gives way to LD_LIBRARY_PATH, by which a site chooses its MPI, NCCL and CUDA.
+add_link_options(LINKER:--enable-new-dtags)
 
 if(SHOAL_SANITIZE)
   add_compile_options(

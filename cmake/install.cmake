@@ -11,13 +11,12 @@ configure_file(deploy/modulefile.in modulefile @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/modulefile DESTINATION ${CMAKE_INSTALL_DATADIR}/modulefiles/shoal
         RENAME ${PROJECT_VERSION})
 
-# The tarball's own libraries. RPATH, unlike RUNPATH, also serves the libraries that those load.
+# The tarball's own libraries.
 set(bundled ${CMAKE_INSTALL_LIBDIR}/shoal)
 file(RELATIVE_PATH from_programs ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/shoal)
 set_target_properties(${programs} PROPERTIES INSTALL_RPATH $ORIGIN/${from_programs})
 set_target_properties(libshoal_shared PROPERTIES INSTALL_RPATH $ORIGIN/shoal)
 foreach(target ${programs} libshoal_shared)
-  target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
   string(APPEND loaders " \"$<TARGET_FILE:${target}>\"")
 endforeach()
 install(CODE "execute_process(COMMAND \"${PROJECT_SOURCE_DIR}/deploy/bundle-libraries\"

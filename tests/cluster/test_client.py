@@ -9,6 +9,7 @@ import pytest
 
 from harness import BUILD_DIR, ROOT, run, serve
 from harness.library import joined, replies_to
+from harness.programs import need_installable_build
 
 EXAMPLES = ROOT / "client/examples"
 STRICT = "-Wall -Wextra -Werror"
@@ -36,10 +37,9 @@ def answers(cluster):
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
     """An installed library, moved after its installation."""
-    if not (BUILD_DIR / "cmake_install.cmake").exists() or not shutil.which("cc"):
-        pytest.skip("needs the whole build folder and a compiler")
-    if "SHOAL_SANITIZE:STRING=\n" not in (BUILD_DIR / "CMakeCache.txt").read_text():
-        pytest.skip("a library built with sanitizers needs a program built with them")
+    need_installable_build()
+    if not shutil.which("cc"):
+        pytest.skip("needs a compiler")
     folder = tmp_path_factory.mktemp("installed")
     run("cmake", "--install", BUILD_DIR, "--prefix", folder / "first", "--component", "client")
     return (folder / "first").rename(folder / "moved")

@@ -16,22 +16,18 @@ kill $server && wait $server
 """
 
 
-def build_has(setting):
-    return setting in (BUILD_DIR / "CMakeCache.txt").read_text().splitlines()
-
-
 def package(kind, folder):
-    if not (BUILD_DIR / "CPackConfig.cmake").exists() or not build_has("SHOAL_SANITIZE:STRING="):
-        pytest.skip("needs the whole build folder, without sanitizers")
-    if not shutil.which("dpkg-query") or "/usr/" not in libraries(programs.program("shoal"))["zmq"]:
+    programs.need_installable_build()
+    zmq = os.path.realpath(libraries(programs.program("shoal"))["zmq"])
+    if not shutil.which("dpkg-query") or not zmq.startswith("/usr/"):
         pytest.skip("packages are made from Debian's or Ubuntu's libraries")
     run("cpack", "--config", BUILD_DIR / "CPackConfig.cmake", "-G", kind, "-B", folder)
     return next(folder.glob("shoal-*"))
 
 
-def libraries(path):
-    found = re.findall(r"lib(\S+?)\.so\S* => (.+) \(", run("ldd", path).stdout)
-    return {name: os.path.realpath(where) for name, where in found}
+def libraries(path, env=None):
+    found = re.findall(r"lib(\S+?)\.so\S* => (.+) \(", run("ldd", path, env=env).stdout)
+    return {name: os.path.normpath(where) for name, where in found}
 
 
 def test_the_version_names_the_commit_and_the_libraries():
@@ -61,6 +57,25 @@ def test_the_tarball_serves_with_its_own_libraries(tiny_llama, tmp_path, monkeyp
     with serve(tiny_llama, "--ranks", 2) as cluster:
         reply = cluster.post("/v1/completions", prompt=[1, 2], max_tokens=3, ignore_eos=True)
         assert reply["usage"]["completion_tokens"] == 3
+
+
+@pytest.mark.parametrize("where", ["installed", "built"])
+def test_the_sites_library_path_comes_first(tmp_path, where):
+    """cuBLASLt and CUPTI, which a rank loads later, are looked for in the same order. `tests/pack`
+    copies what was built."""
+    worker = programs.program("shoal-worker")
+    if where == "installed":
+        programs.need_installable_build()
+        run("cmake", "--install", BUILD_DIR, "--prefix", tmp_path, "--component", "server")
+        worker = tmp_path / "bin/shoal-worker"
+    usual = libraries(worker)
+    site = tmp_path / "site"
+    site.mkdir()
+    links = {name: site / os.path.basename(usual[name]) for name in usual.keys() & {"mpi", "nccl"}}
+    for name, link in links.items():
+        link.symlink_to(usual[name])
+    found = libraries(worker, {"LD_LIBRARY_PATH": str(site)})
+    assert {name for name, path in found.items() if path.startswith(str(site))} == {"mpi", *links}
 
 
 def inside(root, script, user="root"):

@@ -21,6 +21,13 @@ def program(name: str) -> Path:
     raise FileNotFoundError(f"{BUILD_DIR} has no {name}; run tests/run, or set SHOAL_BUILD_DIR")
 
 
+def need_installable_build() -> None:
+    """Skips the test on a packed build, and on one with sanitizers."""
+    cache = BUILD_DIR / "CMakeCache.txt"
+    if not cache.exists() or "SHOAL_SANITIZE:STRING=" not in cache.read_text().splitlines():
+        pytest.skip("needs the whole build folder, without sanitizers")
+
+
 def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     """This process's variables, less the developer's own settings and Slurm job."""
     theirs = ("SHOAL_", "SLURM_", "SBATCH_", "PMIX_")

@@ -2,6 +2,7 @@
 #include "rank.h"
 
 #include "common/clock.h"
+#include "common/settings_table.h"
 #include "proto/worker.pb-c.h"
 #include "worker/comm/activity.h"
 #include "worker/diffusion/jobs.h"
@@ -16,8 +17,32 @@ struct video_rank {
     profiled_pass pass;
 };
 
+// Not refused, since a site's settings file may have them for its language models.
+static void name_unused_settings(const settings *options) {
+    static const setting_id unused[] = {SETTING_balance_experts, SETTING_cache_tokens,
+                                        SETTING_cpu_lane,        SETTING_draft,
+                                        SETTING_draft_length,    SETTING_expert_cache,
+                                        SETTING_expert_copies,   SETTING_expert_host_memory,
+                                        SETTING_expert_usage,    SETTING_handover_timeout,
+                                        SETTING_host_cache,      SETTING_max_context,
+                                        SETTING_max_rows,        SETTING_max_sequences,
+                                        SETTING_no_graphs,       SETTING_no_prefix_cache,
+                                        SETTING_overlap_rows,    SETTING_snapshots,
+                                        SETTING_step_budget,     SETTING_whole_experts};
+    for (size_t i = 0; i < COUNT_OF(unused); i++)
+        if (options->given[unused[i]])
+            log_warning("%s does nothing for a video model",
+                        setting_flag(&setting_rows[unused[i]]).text);
+}
+
 static shoal_status open_model(rank *self) {
     const settings *options = &self->options;
+    if (self->job.rank == 0)
+        name_unused_settings(options);
+    if (options->role != ROLE_BOTH)
+        return FAIL(
+            SHOAL_INVALID_ARGUMENT,
+            "a video job runs whole on one group, so --role and --prefill-groups do not apply");
     if (options->dp > 1 || options->pp > 1 || (options->tp && options->tp != self->job.size) ||
         options->one_of)
         return FAIL(SHOAL_INVALID_ARGUMENT,

@@ -115,6 +115,7 @@ def test_weights_that_give_no_number_fail_the_job_alone(model, tmp_path):
     [
         (["--memory-limit", "1M"], "the text encoder's weights need"),
         (["--ranks", 2, "--dp", 2], "share out the rows of one job"),
+        (["--role", "prefill"], "--role and --prefill-groups do not apply"),
     ],
 )
 def test_a_start_that_cannot_work_names_the_cause(model, flags, message):

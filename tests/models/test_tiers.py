@@ -201,7 +201,9 @@ def test_saved_usage_warms_the_next_start(small, tmp_path):
 
 
 def test_version_1_of_the_usage_opens_whole_and_fades(small, tmp_path):
-    rows = ",\r\n".join(f"[{2**24 + 2}, 4, 6, 8, 10, 12, 14, {16 + 4 * i}]" for i in range(LAYERS))
+    rows = ",\r\n".join(
+        f"[{2**24 + 2}, 4.0, 6, 8, 10, 12, 14, {16 + 4 * i}]" for i in range(LAYERS)
+    )
     path = tmp_path / "usage.json"
     text = f'\ufeff{{"format": "shoal expert usage", "version": 1, "picks": [{rows}]}}'
     path.write_text(text)
@@ -219,6 +221,8 @@ def test_version_1_of_the_usage_opens_whole_and_fades(small, tmp_path):
         ({"version": 2}, "it has version 2, and this release reads 1"),
         ({"picks": [[1] * 9] * LAYERS}, "it has 5 layers of 9 experts, and this model has 5 of 8"),
         ({"picks": [[-1] * EXPERTS] * LAYERS}, "picks[0][0] is not a count"),
+        ({"picks": [[1.5] * EXPERTS] * LAYERS}, "picks[0][0] is not a count"),
+        ({"version": "1"}, '"version" is missing, or is no whole number'),
         ({"format": None}, "it is not a file of expert usage"),
     ],
 )

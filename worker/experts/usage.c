@@ -7,6 +7,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -33,11 +34,19 @@ static size_t cell_count(const expert_usage *self) {
     return (size_t)self->layers * self->experts;
 }
 
+// A script may well have written 3 as 3.0. -1 for anything else.
+static int64_t count_in(const json_t *cell) {
+    double value = json_is_number(cell) ? json_number_value(cell) : -1;
+    return value >= 0 && value <= UINT32_MAX && value == floor(value) ? (int64_t)value : -1;
+}
+
 static shoal_status take_counts(expert_usage *self, const json_t *root) {
     const char *format = json_string_value(json_object_get(root, "format"));
     if (!format || strcmp(format, FORMAT) != 0)
         return FAIL(SHOAL_INVALID_ARGUMENT, "it is not a file of expert usage");
-    json_int_t version = json_integer_value(json_object_get(root, "version"));
+    int64_t version = count_in(json_object_get(root, "version"));
+    if (version < 0)
+        return FAIL(SHOAL_INVALID_ARGUMENT, "its \"version\" is missing, or is no whole number");
     if (version != VERSION)
         return FAIL(SHOAL_INVALID_ARGUMENT, "it has version %lld, and this release reads %d",
                     (long long)version, VERSION);
@@ -50,9 +59,8 @@ static shoal_status take_counts(expert_usage *self, const json_t *root) {
                         "it has %zu layers of %zu experts, and this model has %d of %d",
                         json_array_size(layers), json_array_size(row), self->layers, self->experts);
         for (int id = 0; id < self->experts; id++) {
-            const json_t *cell = json_array_get(row, (size_t)id);
-            json_int_t count = json_is_integer(cell) ? json_integer_value(cell) : -1;
-            if (count < 0 || count > UINT32_MAX)
+            int64_t count = count_in(json_array_get(row, (size_t)id));
+            if (count < 0)
                 return FAIL(SHOAL_INVALID_ARGUMENT, "picks[%d][%d] is not a count of 32 bits",
                             layer, id);
             self->counts[layer * self->experts + id] = (uint32_t)count;

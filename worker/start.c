@@ -53,6 +53,16 @@ static transport_kind transport_or(const rank *self, transport_kind on_cpu) {
     return self->dev->kind == DEVICE_CUDA ? TRANSPORT_NCCL : on_cpu;
 }
 
+// Over TCP, Open MPI's go-ahead for one long message queues behind the other rank's, so the two
+// cross in turn, and a sum takes twice as long.
+static transport_kind team_transport(const rank *self) {
+    int first = self->job.rank / self->layout.tp * self->layout.tp;
+    for (int member = 1; member < self->layout.tp; member++)
+        if (strcmp(self->job.hosts[first], self->job.hosts[first + member]) != 0)
+            return transport_or(self, TRANSPORT_UCX);
+    return transport_or(self, TRANSPORT_MPI);
+}
+
 static bool has_peers(const rank *self) {
     return self->layout.tp * self->network->shard.teams * self->layout.pp > 1;
 }
@@ -167,9 +177,12 @@ static void gather_identities(rank *self) {
 }
 
 static shoal_status add_peer_memory(rank *self, comm *members) {
-    if (self->options.transport != TRANSPORT_PEER)
-        return SHOAL_OK;
-    return comm_use_peer_memory(members, &self->job, (int)self->options.peer_ranks);
+    const settings *options = &self->options;
+    if (options->transport == TRANSPORT_PEER)
+        return comm_use_peer_memory(members, &self->job, (int)options->peer_ranks);
+    if (options->given[SETTING_peer_ranks])
+        return FAIL(SHOAL_INVALID_ARGUMENT, "--peer-ranks needs --transport peer");
+    return SHOAL_OK;
 }
 
 static const char *peer_memory_and(const comm *members) {
@@ -179,9 +192,8 @@ static const char *peer_memory_and(const comm *members) {
 shoal_status rank_connect_team(rank *self) {
     gather_identities(self);
     int tp = self->layout.tp;
-    TRY(comm_open(&self->job, (rank_set){self->job.rank / tp * tp, 1, tp},
-                  transport_or(self, TRANSPORT_MPI), self->dev, self->options.step_timeout,
-                  &self->links.team));
+    TRY(comm_open(&self->job, (rank_set){self->job.rank / tp * tp, 1, tp}, team_transport(self),
+                  self->dev, self->options.step_timeout, &self->links.team));
     return add_peer_memory(self, self->links.team);
 }
 
@@ -271,7 +283,7 @@ static shoal_status register_team(rank *self) {
                  self->layout.dp, precision_name(self), self->dev->name);
     if (self->job.rank == 0 && self->layout.tp > 1)
         log_info("a team's ranks add up over %s%s", peer_memory_and(self->links.team),
-                 transport_name(transport_or(self, TRANSPORT_MPI)));
+                 transport_name(team_transport(self)));
     if (self->job.rank == 0 && self->links.rail)
         log_info("rows go to other teams' experts over %s%s", peer_memory_and(self->links.rail),
                  transport_name(transport_or(self, TRANSPORT_UCX)));

@@ -179,7 +179,7 @@ def test_the_layouts_of_two_real_nodes(subjects, hosts, name, dp, tp):
         ("auto", "exact", 2, 1),
         ("auto", "native", 2, 1),
         ("mpi", "exact", 2, 1),
-        ("ucx", "exact", 1, 2),
+        ("mpi", "exact", 1, 2),
         ("auto", "exact", 1, 2),
     ],
 )
@@ -205,7 +205,6 @@ def test_each_transport_carries_its_own_bytes(subjects, hosts, transport, precis
         payload = rows * (out + 32 + back)
     if dp == 1:  # and its half of the logits
         payload += 2 * rows * 4 * 160
-    uses_ucx = transport == "ucx" or (transport == "auto" and dp > 1)
-    carried, other = (by_ucx, by_mpi) if uses_ucx else (by_mpi, by_ucx)
+    carried, other = (by_ucx, by_mpi) if transport == "auto" else (by_mpi, by_ucx)
     assert payload <= carried <= 1.15 * payload
     assert other < 0.1 * payload

@@ -201,6 +201,8 @@ static shoal_status plan(const settings *given) {
     if (is_video_checkpoint(options.model))
         return FAIL(SHOAL_UNIMPLEMENTED,
                     "plan is for language models; `shoal check` gives a video model's weights");
+    if (options.transport != TRANSPORT_AUTO)
+        log_warning("--transport does not change a link's time here; --hardware-set does");
     // The ranks would each log their start.
     if (!options.given[SETTING_log_level])
         log_start("plan", LOG_ERROR, (log_format)options.log_format);

@@ -44,7 +44,7 @@ class Rig:
         # A core is a host here.
         trials = [plan(self.model, *COMMON, "--hardware", "cpu")["hardware"] for _ in range(rounds)]
         best = {key: max(host[key] for host in trials) for key in trials[0] if key != "like"}
-        for key in "operation_seconds", "row_seconds":
+        for key in "operation_seconds", "row_seconds", "staging_seconds":
             best[key] = min(host[key] for host in trials)
         self.hardware.write_text(json.dumps(best | {"like": "cpu", "ranks_per_host": 1}))
 
@@ -97,7 +97,7 @@ def main() -> None:
         if "plan" in options.sections:
             rig.row(["--ranks", 1], rate, [])
         if "stages" in options.sections:
-            rig.across(rate, ["--tp", 2], ["--tp", 2, "--transport", "ucx"], ["--pp", 2])
+            rig.across(rate, ["--tp", 2, "--transport", "mpi"], ["--tp", 2], ["--pp", 2])
         if "halves" in options.sections:
             rig.across(rate, ["--dp", 2], ["--dp", 2, "--overlap-rows", 64])
 

@@ -187,8 +187,9 @@ class Hosts:
 
     @contextlib.contextmanager
     def limited(self, bytes_per_second: float) -> Iterator[None]:
-        """Each node sends at most this fast on each link. TCP's headers count."""
-        bucket = f"tbf rate {8 * bytes_per_second:.0f}bit burst 4kb limit 64mb".split()
+        """Each node sends at most this fast on each link. TCP's headers count. The bucket holds
+        one frame: a larger one would let a short message cross at once."""
+        bucket = f"tbf rate {8 * bytes_per_second:.0f}bit burst 1600 limit 64mb".split()
         ends = [(node, link) for node in self.nodes for link in LINKS]
         for node, link in ends:
             node.run("tc", "qdisc", "add", "dev", link, "root", *bucket)

@@ -42,6 +42,27 @@ def test_every_possible_layout_is_listed(v4):
     assert re.search(r"(?m)^  8   1   2 ", shoal("plan", v4, "--pp", 2).stdout)
 
 
+def test_the_table_has_the_fullest_stage(v4):
+    """The first stage has a layer more than the others, and the second has the most cache."""
+    flags = ["--tp", 1, "--pp", 3, "--draft", "none"]
+    stages = only(v4, *flags)["memory"]
+    fullest = max(stages, key=lambda stage: stage["bytes"])
+    assert fullest["weights"] < max(stage["weights"] for stage in stages)
+    assert f"  3   {fullest['bytes'] / 2**30:.2f} GiB" in shoal("plan", v4, *flags).stdout
+
+
+def test_weights_are_staged_for_three_rows_or_more(tmp_path):
+    model = models.write_model(tmp_path / "m", "llama", {})
+    costs = f"{FREE},row_seconds=0,staging_seconds=1e-6"
+    flags = ["--hardware", "cpu", "--hardware-set", costs, "--concurrency"]
+    two, three = (only(model, *flags, rows) for rows in (2, 3))
+    assert two["batch"]["step_ms"] < 1e-6
+    config = json.loads((model / "config.json").read_text())
+    embedding = 2 * config["vocab_size"] * config["hidden_size"]
+    multiplied = three["memory"][0]["weights"] - embedding
+    assert three["batch"]["step_ms"] == pytest.approx(1e-3 * multiplied, rel=0.02)
+
+
 def test_experts_go_to_the_host_and_then_nothing_fits(v4):
     def memory(changes):
         return only(v4, "--ranks", 1, "--max-rows", 256, "--hardware-set", changes)
@@ -134,6 +155,11 @@ def test_a_file_of_hardware_as_people_save_it(v4, tmp_path):
         (["--hardware-set", "network_rate=10G"], "network_rate must be a number"),
         (["--hardware-set", "netwrok_rate=1e9"], "network_rate"),
         (["--hardware-set", "memory"], "KEY=NUMBER is needed"),
+        (["--hardware-set", "memory=80"], "figures are in bytes, seconds and operations"),
+        (["--hardware-set", "network_latency=25"], "network_latency must be a number from 0 to 1"),
+        (["--hardware-set", "ranks_per_host=1.5"], "ranks_per_host must be a whole number"),
+        (["--device", "cpu"], "--device cpu does not go with --hardware h100"),
+        (["--peer-ranks", 4], "--peer-ranks needs --transport peer"),
         (["--ranks", 8, "--tp", 3], "cannot make 8 ranks"),
         (["--tp", 16], "splits at most 8 ways"),
         (["--pp", 5], "5 stages (--pp), when this model has 4 layers"),

@@ -5,6 +5,7 @@
 
 enum {
     WIDTH = 2048,
+    FEW_ROWS = 4,
     MANY_ROWS = 96,
     WEIGHT_BYTES = 512 << 20, // more than any cache holds
     MOST_WEIGHT_ROWS = WEIGHT_BYTES / 2 / WIDTH,
@@ -57,18 +58,21 @@ static shoal_status time_all(bench *self, int threads, hardware *host) {
     arena_add(&self->memory, &self->scales, scale_bytes);
     arena_add(&self->memory, &self->input.data, input_bytes);
     arena_add(&self->memory, &self->output.data,
-              sizeof(float) * MAX((size_t)MANY_ROWS * tall, MOST_WEIGHT_ROWS));
+              sizeof(float) * MAX((size_t)MANY_ROWS * tall, (size_t)FEW_ROWS * MOST_WEIGHT_ROWS));
     TRY(arena_commit(&self->memory, self->dev));
     device_set_bytes(self->dev, self->memory.base, FILLER, self->memory.bytes);
     device_set_bytes(self->dev, self->scales, e8m0_encode(1), scale_bytes);
 
-    double reading, plain, scaled, flops = 2.0 * MANY_ROWS * tall * WIDTH;
+    double reading, staged, plain, scaled, flops = 2.0 * MANY_ROWS * tall * WIDTH;
     TRY(time_product(self, product_of(self, MATRIX_BF16, MOST_WEIGHT_ROWS, 1), 1, &reading));
+    TRY(time_product(self, product_of(self, MATRIX_BF16, MOST_WEIGHT_ROWS, FEW_ROWS), 1, &staged));
     TRY(time_product(self, product_of(self, MATRIX_BF16, tall, MANY_ROWS), 1, &plain));
     TRY(time_product(self, product_of(self, MATRIX_MXFP4, tall, MANY_ROWS), 1, &scaled));
     host->flops = flops / plain;
     // The model adds arithmetic to reading, and a row does one operation for each byte of BF16.
     host->read_rate = WEIGHT_BYTES / fmax(reading - WEIGHT_BYTES / host->flops, reading / 2);
+    host->staging_seconds =
+        fmax(staged / WEIGHT_BYTES - 1 / host->read_rate - FEW_ROWS / host->flops, 0);
     host->scaled_flops = flops / scaled;
     linear_args small = product_of(self, MATRIX_BF16, MIN(least, tall), 1);
     TRY(time_product(self, small, SMALL_CALLS, &host->operation_seconds));

@@ -3,5 +3,5 @@
 
 #include "worker/planner/hardware.h"
 
-// Sets read_rate, flops, scaled_flops, operation_seconds and row_seconds.
+// Sets read_rate, flops, scaled_flops, and the seconds of an operation, a row and staging.
 shoal_status cpu_rates_measure(int threads, hardware *host);

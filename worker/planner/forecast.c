@@ -61,11 +61,12 @@ static json_t *layout_json(const forecast *one, const settings *options) {
     return facts;
 }
 
+// With tiers every stage fills its device, and their host memory tells them apart.
 static const stage_memory *fullest_stage(const forecast *one) {
     const stage_memory *fullest = one->stages.items;
     for (const stage_memory *stage = fullest; stage < one->stages.items + one->stages.count;
          stage++)
-        if (stage->budget.weights + stage->pinned > fullest->budget.weights + fullest->pinned)
+        if (total_bytes(stage) + stage->pinned > total_bytes(fullest) + fullest->pinned)
             fullest = stage;
     return fullest;
 }

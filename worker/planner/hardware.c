@@ -44,10 +44,19 @@ static const hardware h100 = {
     .network_latency = 25e-6,
 };
 
-// Shared memory within a host, and TCP over 10 Gbit/s. The rest is measured.
+// Shared memory within a host, and TCP over 10 Gbit/s. What is NAN is measured, unless given.
 static const hardware cpu = {
     .kind = DEVICE_CPU,
     .ranks_per_host = 4096,
+    .threads = NAN,
+    .memory = NAN,
+    .host_memory = NAN,
+    .read_rate = NAN,
+    .flops = NAN,
+    .scaled_flops = NAN,
+    .operation_seconds = NAN,
+    .row_seconds = NAN,
+    .staging_seconds = NAN,
     .fetch_rate = 10e9,
     .lane_rate = 10e9,
     .peer_rate = 5e9,
@@ -77,8 +86,13 @@ static shoal_status set_figure(hardware *host, const char *key, double value) {
         if (strcasecmp(key, row->key) != 0)
             continue;
         if (!(value >= row->least && value <= row->most))
-            return FAIL(SHOAL_INVALID_ARGUMENT, "%s must be a number from %g to %g, with no unit",
+            return FAIL(SHOAL_INVALID_ARGUMENT,
+                        "%s must be a number from %g to %g; figures are in bytes, seconds and "
+                        "operations, and have no unit",
                         row->key, row->least, row->most);
+        bool is_count = row->least == 1;
+        if (is_count && value != floor(value))
+            return FAIL(SHOAL_INVALID_ARGUMENT, "%s must be a whole number", row->key);
         *field_of(host, row) = value;
         return SHOAL_OK;
     }
@@ -143,17 +157,27 @@ static shoal_status measure_rest(const settings *options, hardware *host) {
     cpu_set_t own;
     int allowed = sched_getaffinity(0, sizeof own, &own) == 0 ? CPU_COUNT(&own) : 1;
     int asked = (int)options->threads * hardware_local_ranks(host, options);
-    hardware found = {.threads = host->threads ? host->threads
-                                 : asked       ? MIN(asked, allowed)
-                                               : allowed,
+    hardware found = {.threads = !isnan(host->threads) ? host->threads
+                                 : asked               ? MIN(asked, allowed)
+                                                       : allowed,
                       .memory = (double)device_free_host_bytes()};
     found.host_memory = found.memory;
-    if (!host->read_rate || !host->flops || !host->scaled_flops)
+    if (isnan(host->read_rate + host->flops + host->scaled_flops))
         TRY(cpu_rates_measure(MIN((int)found.threads, allowed), &found));
     for (const figure *row = figures; row < figures + COUNT_OF(figures); row++)
-        if (!*field_of(host, row))
+        if (isnan(*field_of(host, row)))
             *field_of(host, row) = *field_of(&found, row);
     return SHOAL_OK;
+}
+
+static shoal_status check_device(const settings *options, const hardware *host) {
+    const char *other = host->kind == DEVICE_CPU ? "cuda" : "cpu";
+    char *asked = settings_value_text(options, SETTING_device);
+    bool agrees = strcmp(asked, other) != 0;
+    free(asked);
+    return agrees ? SHOAL_OK
+                  : FAIL(SHOAL_INVALID_ARGUMENT, "--device %s does not go with --hardware %.200s",
+                         other, options->hardware);
 }
 
 shoal_status hardware_read(const settings *options, hardware *host) {
@@ -161,6 +185,7 @@ shoal_status hardware_read(const settings *options, hardware *host) {
         TRY(read_description(options->hardware, host));
     if (options->hardware_set && apply_changes(options->hardware_set, host) != SHOAL_OK)
         return FAIL(SHOAL_INVALID_ARGUMENT, "--hardware-set: %s", status_message());
+    TRY(check_device(options, host));
     return host->kind == DEVICE_CPU ? measure_rest(options, host) : SHOAL_OK;
 }
 

@@ -7,23 +7,25 @@
 #include <jansson.h>
 
 // X(key, least, most), in bytes, seconds and operations. Rates are of one GPU, or of all the cores.
+// The bounds refuse a figure that was meant in GB or in microseconds.
 #define HARDWARE_FIGURES(X)                                                                        \
     X(ranks_per_host, 1, 4096)                                                                     \
     X(threads, 1, 65536)                                                                           \
-    X(memory, 1, 1e14)                                                                             \
-    X(host_memory, 1, 1e14)                                                                        \
-    X(read_rate, 1, 1e20)                                                                          \
-    X(flops, 1, 1e20)                                                                              \
-    X(scaled_flops, 1, 1e20)                                                                       \
+    X(memory, 1e6, 1e14)                                                                           \
+    X(host_memory, 1e6, 1e14)                                                                      \
+    X(read_rate, 1e5, 1e20)                                                                        \
+    X(flops, 1e5, 1e20)                                                                            \
+    X(scaled_flops, 1e5, 1e20)                                                                     \
     X(operation_seconds, 0, 1)                                                                     \
     X(row_seconds, 0, 1)                                                                           \
+    X(staging_seconds, 0, 1)                                                                       \
     X(entry_seconds, 0, 1)                                                                         \
-    X(fetch_rate, 1, 1e20)                                                                         \
-    X(lane_rate, 1, 1e20)                                                                          \
-    X(peer_rate, 1, 1e20)                                                                          \
-    X(peer_latency, 0, 60)                                                                         \
-    X(network_rate, 1, 1e20)                                                                       \
-    X(network_latency, 0, 60)
+    X(fetch_rate, 1e5, 1e20)                                                                       \
+    X(lane_rate, 1e5, 1e20)                                                                        \
+    X(peer_rate, 1e5, 1e20)                                                                        \
+    X(peer_latency, 0, 1)                                                                          \
+    X(network_rate, 1e5, 1e20)                                                                     \
+    X(network_latency, 0, 1)
 
 typedef struct hardware {
     device_kind kind;

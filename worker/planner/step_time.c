@@ -4,6 +4,7 @@
 
 enum {
     FEW_HEADS = 16, // up to here, a GPU's sparse attention keeps its narrow form for any rows
+    UNSTAGED_ROWS = 2,
     DEVIATIONS = 6, // further from its mean, a count is taken never to lie
 };
 
@@ -23,7 +24,8 @@ static count_range likely_counts(int trials, double chance) {
     return (count_range){(int)fmax(mean - reach, 0), (int)fmin(mean + reach, trials)};
 }
 
-double expected_most(int trials, double chance, int draws) {
+// The mean of the largest of `draws` counts, each of `trials` that succeed with this chance.
+static double expected_most(int trials, double chance, int draws) {
     count_range range = likely_counts(trials, chance);
     double most = range.least, at_most = 0;
     for (int count = range.least; count < range.most; count++) {
@@ -94,6 +96,21 @@ static double arithmetic_seconds(const journal_entry *work, work_cost cost, cons
     return width > FEW_HEADS * ENTRY_DIM ? seconds : fmax(seconds, entries * own->entry_seconds);
 }
 
+// A CPU multiplies weights by a row or two as it reads them. For more rows it first stages them in
+// L1, and reads nothing while it multiplies.
+static double staged_share(const journal_entry *work, const expert_shard *shard, expert_use use) {
+    const experts_args *experts = &work->args.experts;
+    double rows = 0; // for each weight
+    if (work->kind == WORK_linear)
+        rows = work->args.linear.count;
+    else if (shard)
+        rows =
+            use.weights / (3.0 * shard->hidden_count * experts->input.width) / MAX(use.distinct, 1);
+    else if (work->kind == WORK_experts)
+        rows = experts->count;
+    return fmin(fmax(rows - UNSTAGED_ROWS, 0), 1);
+}
+
 // The chance that a row picks an expert of a given rank.
 static double share_of_rows(const paper_step *step) {
     const model *network = step->network;
@@ -120,8 +137,10 @@ static void add_operations(const paper_step *step, const hardware *own, double *
         if (shard && shard->tier && !step->streamed_bytes)
             time->missing += miss_seconds(step, own, use, (double)shard->record_bytes);
         work_cost cost = cost_of(&work, &rows, use);
+        double byte_seconds =
+            1 / own->read_rate + staged_share(&work, shard, use) * own->staging_seconds;
         time->computing += own->operation_seconds + rows_at_once(step) * own->row_seconds +
-                           cost.bytes / own->read_rate + arithmetic_seconds(&work, cost, own);
+                           cost.bytes * byte_seconds + arithmetic_seconds(&work, cost, own);
     }
 }
 

@@ -30,6 +30,3 @@ typedef struct step_time {
 
 // For the busiest rank of the step's stage. `own` is from hardware_of_rank.
 step_time step_time_of(const paper_step *step, const hardware *own);
-
-// The mean of the largest of `draws` counts, each of `trials` that succeed with this chance.
-double expected_most(int trials, double chance, int draws);

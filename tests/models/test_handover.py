@@ -140,6 +140,10 @@ def test_what_is_cached_is_neither_computed_nor_moved(subject):
             "/v1/completions", prompt=prompt(5 * page + 2), n=4, max_tokens=3, ignore_eos=True
         )
         assert moved_tokens() == 13 * page
+
+        scores = {"echo": True, "logprobs": 1, "max_tokens": 3, "ignore_eos": True}
+        cluster.post("/v1/completions", prompt=prompt(6 * page + 3), **scores)
+        assert (moved_tokens(), handovers(cluster)[1]) == (19 * page, 0)
         assert "role: prefill" in cluster.shoal("status").stdout
 
 

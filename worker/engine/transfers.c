@@ -130,8 +130,10 @@ static void begin_loan(scheduler *self, sequence *item) {
 void transfers_note_admitted(scheduler *self, sequence *item) {
     if (item->transfer)
         drop(self, item->transfer);
-    if (item->asked.lends)
-        begin_loan(self, item);
+    if (!item->asked.lends)
+        return;
+    look_up(self, item); // a prompt that is being scored has not named all its pages
+    begin_loan(self, item);
 }
 
 void transfers_note_ended(scheduler *self, sequence *item) {

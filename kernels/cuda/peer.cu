@@ -3,7 +3,7 @@
 constexpr int THREADS = 128, MOST_BLOCKS = 128;
 
 // Each block has an equal run, but for the last.
-static __global__ void __launch_bounds__(THREADS)
+static __global__ void __launch_bounds__(THREADS, 4)
     collect_kernel(const __grid_constant__ peer_circle circle, float *values, int fours, int each,
                    bool gather) {
     start_next();

@@ -6,20 +6,28 @@
 
 namespace peer {
 
-// Looks at the clock and at the host's memory, which are slow, only now and then.
+// Looks at the clock only now and then, and at the host's memory only in a very long wait. Every
+// waiting warp reads that word over the bus in its turn, which would make this rank the late one.
 class deadline {
+    static constexpr uint64_t QUIET_NANOSECONDS = 20000000;
+
   public:
     __device__ explicit deadline(const peer_circle &circle) : circle(circle) {}
 
     __device__ __forceinline__ bool has_passed(int late_peer) {
         if (++looks % 256)
             return false;
-        volatile int32_t *trouble = circle.trouble;
         uint64_t now = nanoseconds_now();
-        began = began ? began : now;
+        if (!began)
+            began = last_asked = now;
+        if (now - last_asked < QUIET_NANOSECONDS)
+            return false;
+        volatile int32_t *trouble = circle.trouble;
         if (!*trouble) {
-            if (now - began < circle.seconds * 1e9)
+            if (now - began < circle.seconds * 1e9) {
+                last_asked = now;
                 return false;
+            }
             *trouble = 1 + late_peer;
             __threadfence_system();
         }
@@ -31,7 +39,7 @@ class deadline {
   private:
     const peer_circle &circle;
     unsigned looks = 0;
-    uint64_t began = 0;
+    uint64_t began = 0, last_asked = 0;
 };
 
 // The blocks' shares come to PEER_TURN. So a counter shows the next turn only once all have added.

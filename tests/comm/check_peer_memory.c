@@ -1,5 +1,6 @@
 // For test_peer_memory.py: mpirun -np N check_peer_memory CIRCLE_RANKS..., on the CPU, where a
 // served step never takes the graphs' way through peer memory.
+#include "../models/must.h"
 #include "common/log.h"
 #include "kernels/journal.h"
 #include "worker/comm/neighbours.h"
@@ -19,11 +20,6 @@ enum {
     MOST_ROWS = 12,
     LAYERS = 60,
 };
-
-static void must(shoal_status status) {
-    if (status != SHOAL_OK)
-        world_abort();
-}
 
 static void fill(float *values, size_t count) {
     for (size_t i = 0; i < count; i++)

@@ -84,13 +84,23 @@ static void open_rank(rig_rank *self, bool on_gpu) {
 void rig_open(peer_rig *rig, int count, bool on_gpu) {
     *rig = (peer_rig){.count = count};
     for (int rank = 0; rank < count; rank++) {
-        rig->ranks[rank].circle = (peer_circle){
-            .count = count, .own = rank, .tray_floats = RIG_FLOATS, .seconds = 30, .pause = yield};
+        rig->ranks[rank].circle = (peer_circle){.count = count,
+                                                .own = rank,
+                                                .tray_floats = RIG_FLOATS,
+                                                .seconds = on_gpu ? 2 : 30,
+                                                .pause = yield};
         open_rank(&rig->ranks[rank], on_gpu);
     }
     for (int rank = 0; rank < count; rank++)
         for (int peer = 0; peer < count; peer++)
             rig->ranks[rank].circle.windows[peer] = rig->ranks[peer].circle.windows[peer];
+}
+
+void rig_finish(const rig_rank *rank, const char *what) {
+    const peer_circle *circle = &rank->circle;
+    if (device_finish(rank->dev, 2 * circle->seconds) != SHOAL_OK)
+        must(FAIL(SHOAL_INTERNAL, "rank %d of %d, in %s (late: rank %d): %s", circle->own,
+                  circle->count, what, *circle->trouble - 1, status_message()));
 }
 
 void rig_close(peer_rig *rig) {

@@ -32,6 +32,8 @@ void must(shoal_status status);
 bool rig_has_gpu(void);
 // Allocating waits for the whole GPU, so none may be done while a rank waits for another.
 void rig_open(peer_rig *rig, int count, bool on_gpu);
+// Waits for the rank's work, or ends the program with the rank that it was waiting for.
+void rig_finish(const rig_rank *rank, const char *what);
 void rig_close(peer_rig *rig);
 
 // Ranks wait for one another's blocks, so the GPU must hold all of theirs at once: two on each of

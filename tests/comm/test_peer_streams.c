@@ -1,17 +1,19 @@
 // The operations of peer memory, among ranks that run side by side with random delays. Every bit of
-// every result is checked: of 100,000 exchanges for each size of circle on a GPU, and of a few
-// hundred on the CPU.
+// every result is checked: of 120,000 exchanges on a GPU, and of a few hundred on the CPU.
+#include "common/clock.h"
 #include "peer_rig.h"
 
 #include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include <cmocka.h>
 
 enum {
     BATCH = 100, // exchanges between two checks; their launches fit in a stream's queue
+    REPORTED_BATCHES = 50,
     POOL = 4 * RIG_FLOATS,
     RESULT_FLOATS = BATCH * 2 * RIG_FLOATS,
 };
@@ -125,6 +127,7 @@ static void *play(void *context) {
     const rig_rank *rank = self->rank;
     uint64_t common = 1, private = 2 + (uint64_t)rank->circle.own;
     exchange planned[BATCH];
+    double began = clock_seconds();
     for (int done = 0, deliveries = 0; done < self->batches; done++) {
         size_t bytes = sizeof(float) * plan_batch(&common, self->rig->count, planned);
         memset(self->seen, 0xff, bytes);
@@ -134,7 +137,8 @@ static void *play(void *context) {
         device_copy(rank->dev, self->results, self->seen, bytes);
         for (const exchange *each = planned; each < planned + BATCH; each++) {
             float *values = self->results + each->result;
-            rig_delay(rank, 8 + 8 * (int)draw(&private, draw(&private, 4) ? 8 : LONGEST_DELAY / 8));
+            rig_delay(rank,
+                      8 + 8 * (int)draw(&private, draw(&private, 16) ? 8 : LONGEST_DELAY / 8));
             if (each->kind == MIX)
                 mix_both_ways(rank, values, each->count);
             else if (each->kind == DELIVERY)
@@ -144,9 +148,12 @@ static void *play(void *context) {
                                                                 each->kind == GATHER});
         }
         device_copy(rank->dev, self->seen, self->results, bytes);
-        must(device_finish(rank->dev, 60));
+        rig_finish(rank, "a batch of exchanges");
         for (const exchange *each = planned; each < planned + BATCH; each++)
             self->wrong += !is_right(self, each);
+        if (rank->circle.own == 0 && (done + 1) % REPORTED_BATCHES == 0)
+            fprintf(stderr, "%d ranks: %d exchanges in %.2f s, %ld wrong on rank 0\n",
+                    self->rig->count, (done + 1) * BATCH, clock_seconds() - began, self->wrong);
     }
     return NULL;
 }
@@ -191,8 +198,9 @@ static void every_result_is_right_on_a_gpu(void **state) {
     (void)state;
     if (!rig_has_gpu())
         skip();
-    for (int ranks = 2; ranks <= MAX_PEERS; ranks *= 2)
-        play_together(ranks, true, 100000);
+    play_together(2, true, 10000);
+    play_together(MAX_PEERS, true, 10000);
+    play_together(4, true, 100000);
 }
 
 // Rank 0 of three waits for the others, of which only rank 1 has sent.

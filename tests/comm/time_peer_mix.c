@@ -10,8 +10,8 @@
 enum {
     // A graph is short, so that its launch cannot wait for those of the other ranks.
     MIXES = 100,
-    LAUNCHES = 20,
-    ROUNDS = 9,
+    LAUNCHES = 10,
+    ROUNDS = 7,
 };
 
 typedef enum way {
@@ -38,13 +38,14 @@ static device_graph *capture(const rig_rank *rank, int rows, int width, way how)
     return graph;
 }
 
-static double microseconds_each(const peer_rig *rig, device_graph *const *graphs) {
+static double microseconds_each(const peer_rig *rig, device_graph *const *graphs, way how) {
+    static const char *const names[] = {"mixes alone", "fused sums", "sums apart"};
     double start = clock_seconds();
     for (int launch = 0; launch < LAUNCHES; launch++)
         for (int i = 0; i < rig->count; i++)
             device_graph_launch(rig->ranks[i].dev, graphs[i]);
     for (int i = 0; i < rig->count; i++)
-        must(device_finish(rig->ranks[i].dev, 60));
+        rig_finish(&rig->ranks[i], names[how]);
     return (clock_seconds() - start) * 1e6 / (LAUNCHES * MIXES);
 }
 
@@ -56,7 +57,7 @@ static void compare(const peer_rig *rig, int rows, int width) {
             graphs[how][i] = capture(&rig->ranks[i], rows, width, how);
     for (int round = 0; round < ROUNDS; round++)
         for (way how = 0; how < WAYS; how++)
-            times[how][round] = microseconds_each(rig, graphs[how]);
+            times[how][round] = microseconds_each(rig, graphs[how], how);
     for (way how = 0; how < WAYS; how++) {
         typical[how] = upper_median(times[how], ROUNDS);
         for (int i = 0; i < rig->count; i++)
@@ -71,6 +72,7 @@ int main(void) {
     if (!rig_has_gpu())
         must(FAIL(SHOAL_FAILED_PRECONDITION, "time_peer_mix needs a GPU"));
     printf("ranks  rows  width   no sum, us   fused adds   apart adds\n");
+    fflush(stdout);
     for (int ranks = 2; ranks <= MAX_PEERS; ranks *= 2) {
         peer_rig rig;
         rig_open(&rig, ranks, true);

@@ -82,7 +82,7 @@ def compare(scratch: Path, layout: str, rows: int) -> None:
 
         wait_until(are_counted, "the counts")
     saved = usage.read_text()
-    for copies in None, 0, 1, 2:
+    for copies in None, 0, 1, 2, 8, 16:
         usage.write_text(saved)
         flags: list[object] = ["--impose-picks", scratch / "present", "--expert-usage", usage]
         flags += [] if copies is None else ["--balance-experts", "--expert-copies", copies]

@@ -150,7 +150,8 @@ def test_a_rank_holds_only_its_stage(subject):
     # Both have the embedding, which is also the head.
     embedding = 2 * 300 * json.loads((model / "config.json").read_text())["hidden_size"]
     assert first["bytes"] + last["bytes"] - whole["bytes"] == embedding
-    assert len(check("--ranks", 4, "--pp", 2)) == 4
+    # A stage with more ranks than a team can have gets several teams, as a group would.
+    assert check("--ranks", 32, "--pp", 2) == check("--pp", 2, "--tp", 4, "--dp", 4)
     assert "stage 0, layers 0 to 2" in shoal("check", model, "--pp", 2).stdout
     for flags, message in [
         (["--pp", 6], "6 stages (--pp), when this model has 5 layers"),

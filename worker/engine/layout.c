@@ -14,7 +14,7 @@ shoal_status layout_choose(int all_ranks, group_layout asked, int max_team, grou
         return FAIL(SHOAL_INVALID_ARGUMENT, "impossible layout: --%s %d does not divide %d ranks%s",
                     tp ? "tp" : "dp", tp ? tp : dp, ranks, where);
     if (!tp)
-        tp = dp || pp > 1 ? ranks / (dp ? dp : 1) : max_team;
+        tp = dp ? ranks / dp : max_team;
     while (ranks % tp)
         tp--;
     if (tp > max_team)

@@ -4,8 +4,6 @@
 
 #include "cpu/vector/forms.h"
 
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
-
 enum {
     STEP_COLUMNS = 128,
     STEP_GROUPS = STEP_COLUMNS / MXFP4_GROUP,

@@ -5,6 +5,13 @@
 
 #include "kernels/tensor.h"
 
+// Without the optimiser to drop the other formats' branches, inlining only multiplies the code.
+#ifdef __OPTIMIZE__
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#else
+#define ALWAYS_INLINE static inline
+#endif
+
 enum {
     TILE_ROWS = 32,   // of weights, or of attention's keys
     BAND_ROWS = 16,   // the fewest that keep a product at full speed

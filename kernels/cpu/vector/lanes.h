@@ -6,7 +6,7 @@
 
 #include "cpu/vector/forms.h"
 
-#define INLINE static inline __attribute__((always_inline)) TARGET
+#define INLINE ALWAYS_INLINE TARGET
 #define UNROLLED _Pragma("GCC unroll 8")
 #define IN_PAIRS _Pragma("GCC unroll 2")
 

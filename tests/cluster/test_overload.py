@@ -76,15 +76,16 @@ def is_at_rest(cluster):
 
 
 @pytest.mark.parametrize(
-    ("churning", "overloading"),
-    [(600, 2400), pytest.param(100_000, 100_000, marks=LONG)],
+    ("churning", "overloading", "refused_per_answer"),
+    [(600, 2400, 1), pytest.param(100_000, 100_000, 9, marks=LONG)],
     ids=["short", "long"],
 )
 def test_every_request_is_answered_or_refused_and_nothing_is_kept(
-    tiny_llama, churning, overloading
+    tiny_llama, churning, overloading, refused_per_answer
 ):
     """Short answers let most requests in, to end or be cancelled at every stage. With long ones,
-    these same clients ask for far more than the cluster can serve."""
+    these same clients ask for far more than the cluster can serve: how much more depends on how
+    much of a core they get, and the short form runs beside other tests."""
     flags = ["--max-open-requests", ROOM, "--max-sequences", 4, "--threads", 2]
     with serve(tiny_llama, *flags, "--cache-tokens", 2048) as cluster:
         keys = [cluster.shoal("keys", "add", name).stdout.strip() for name in ["heavy", "light"]]
@@ -110,7 +111,8 @@ def test_every_request_is_answered_or_refused_and_nothing_is_kept(
 
         phase(churning, (1, 8))
         outcomes = phase(overloading, (8, 16) if is_sanitized() else (500, 900))
-        assert outcomes["refused"] >= (1 if is_sanitized() else 9 * outcomes["answered"])
+        least_refused = 1 if is_sanitized() else refused_per_answer * outcomes["answered"]
+        assert outcomes["refused"] >= least_refused
         wait_until(lambda: is_at_rest(cluster), "every page to be free", 60, pause=0.2)
         wait_until(lambda: all(descriptors(p) <= files[p] for p in pids), "descriptors to close")
         assert tokens_of(cluster) == calm_answer

@@ -1,4 +1,6 @@
 import functools
+import gc
+import os
 import shutil
 import subprocess
 
@@ -16,6 +18,23 @@ def has_gpu():
         return False
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
     return listing.stdout.startswith("GPU ")
+
+
+def pytest_configure():
+    # In a virtual machine, the scan of the PCI bus by mpirun and by each rank is half of a start.
+    if not has_gpu():
+        os.environ.setdefault("HWLOC_COMPONENTS", "-pci,-linux:pci")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests often wait, so even two cores have room for three. A GPU's memory has room for one."""
+    return 0 if has_gpu() else 3
+
+
+def pytest_collection_finish():
+    """Spares every later collection of garbage a walk over all that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -39,7 +39,8 @@ def test_the_version_names_the_commit_and_the_libraries():
 
 
 def test_a_host_without_a_gpu_says_what_it_uses(tiny_llama):
-    with serve(tiny_llama, "--device", "auto", env={"CUDA_VISIBLE_DEVICES": ""}) as cluster:
+    env = {"CUDA_VISIBLE_DEVICES": "", "HWLOC_COMPONENTS": ""}  # the other tests skip the PCI bus
+    with serve(tiny_llama, "--device", "auto", env=env) as cluster:
         assert re.search(r"computing on the CPU: .*(CUDA|driver)", cluster.log())
 
 

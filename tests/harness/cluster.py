@@ -83,6 +83,7 @@ class Cluster:
             timeout=300,
             limits=httpx.Limits(max_connections=None),
             trust_env=False,
+            verify=False,  # there is no TLS, and loading the certificates is slow
             transport=self._transport,
         )
 

@@ -213,6 +213,7 @@ class Coordinator:
             headers={"Authorization": f"Bearer {self.api_key}"},
             timeout=PATIENCE,
             trust_env=False,
+            verify=False,  # there is no TLS, and loading the certificates is slow
         )
 
     def team(self, register: bool = True, **facts: Any) -> Team:

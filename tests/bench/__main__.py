@@ -76,6 +76,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("../build/figures"), metavar="DIR")
     parser.add_argument("--experts", type=int, default=96, help="of the whole-width V4 model")
     parser.add_argument("--layers", type=int, default=43, help="likewise")
+    parser.add_argument("--rounds", type=int, default=5, help="of the sections start and load")
     parser.add_argument("--traces", action="store_true", help="keep each profile's trace")
     parser.add_argument("--rehearse", action="store_true", help="small models on the CPU")
     parser.add_argument(

@@ -20,7 +20,6 @@ from bench import models
 from bench.campaign import Campaign
 from harness import SMOLLM2, launch, wait_until
 
-ROUNDS = 5
 PIECE_BYTES = 1 << 20
 LOG_RESOLUTION = 0.001  # seconds
 SMOLLM2_SHAPE = {
@@ -126,7 +125,7 @@ def compare_loading(
     size, starts = sum(path.stat().st_size for path in shards(model)), []
     reading: dict[bool, list[float]] = {False: [], True: []}
     before = bytes_from_disk()
-    for _ in range(1 if campaign.small else ROUNDS):
+    for _ in range(campaign.options.rounds):
         for keep, times in reading.items():
             for threads in 1, len(os.sched_getaffinity(0)):
                 if cold:

@@ -22,6 +22,10 @@ def prose(page: str) -> str:
     return FENCE.sub("", text_of(page))
 
 
+def first_block(page: str, language: str) -> str:
+    return next(block for kind, block in FENCE.findall(text_of(page)) if kind == language)
+
+
 def inline_code(text: str) -> list[str]:
     return [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", text)]
 
@@ -48,14 +52,12 @@ def split_commands(script: str) -> list[str]:
 
 
 def commands_in(text: str) -> list[str]:
-    """In the order in which a reader meets them. A block of Python counts as one."""
+    """In the order in which a reader meets them."""
     found = []
     for match in re.finditer(rf"{FENCE.pattern}|`([^`]+)`", text):
         language, block, span = match.groups()
         if language == "sh":
             found += split_commands(block)
-        elif language == "python":
-            found.append(f"python - <<'END'\n{block}END")
         elif span and INLINE_COMMAND.match(span):
             found.append(" ".join(span.split()))
     return found

@@ -74,7 +74,7 @@ def test_no_command_hides_in_a_block_of_another_kind():
         for page in PAGES
         for language, block in FENCE.findall(text_of(page))
         for line in block.splitlines()
-        if language in ("bash", "shell", "console")
+        if language in ("bash", "shell", "console", "python")
         or (not language and re.match(r"\$ |(shoal|cmake|pytest|python|curl|sbatch) ", line))
     ]
     assert hidden == [], "mark these blocks as sh, so that test_commands.py runs them"

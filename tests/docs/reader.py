@@ -61,7 +61,7 @@ class Reader:
             "PATH": ":".join([*map(str, folders), self._env["PATH"]]),
             "HF_HUB_CACHE": HF_HUB_CACHE,
             "CURL_HOME": str(home),
-            "SHOAL_DEVICE": "cpu",
+            "CUDA_VISIBLE_DEVICES": "",
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             "PYTEST_ADDOPTS": "--collect-only",  # the suite runs those tests itself

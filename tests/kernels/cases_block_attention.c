@@ -202,6 +202,15 @@ KERNEL_CASES(block_attention) {
         add_blocks(CHECKED, (block_case){&checked[1], *shape, DRAFTING});
     }
 
+    // Enough rows to attend together, some of them past the first window of blocks.
+    static const batch_plan prompts[] = {
+        {"prompts", {{0, 290}, {2045, 23}, {500, 1}, {16380, 13}, {63, 2}}, .padding = 12},
+        {"long_prompts", {{0, 700}, {16300, 351}, {500, 1}, {63, 2}}, .padding = 3},
+    };
+    add_blocks(CHECKED, (block_case){&prompts[0], shapes[0], OF_TRUNK});
+    add_blocks(CHECKED, (block_case){&prompts[1], shapes[1], OF_TRUNK});
+    add_blocks(CHECKED, (block_case){&prompts[1], shapes[1], FOLLOWING});
+
     static const batch_plan timed[] = {
         {"1x4K", .runs = {{4095, 1}}, .limit = 262144},
         {"4x4K", .runs = {{4095, 4}}, .limit = 262144},

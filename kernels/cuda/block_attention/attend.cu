@@ -1,6 +1,7 @@
-// Attention over picked blocks. No two rows need see the same tokens, so a block of threads has
-// one row's heads of one KV head, and the time goes to reading keys and values.
-#include "cuda/attention/attention.cuh"
+// Attention over picked blocks. No two rows need see the same tokens, so here a block of threads
+// has one row's heads of one KV head, and the time goes to reading keys and values.
+#include "together.cuh"
+
 #include "cuda/attention/instructions.cuh"
 
 namespace {
@@ -68,7 +69,7 @@ __global__ void __launch_bounds__(WARP)
 //   the t-th eight of every 32 elements of queries g and g + 8, and of the warp's keys g and g + 8;
 //   the g-th eight of the warp's quarter, of the t-th four values in every 16;
 //   the t-th sixteen of that quarter, of the results of heads g and g + 8.
-constexpr int DIM = 256, HEADS = 16, WARPS = 4, THREADS = WARPS * WARP, TILE = 16 * WARPS;
+constexpr int DIM = TOGETHER_DIM, HEADS = 16, WARPS = 4, THREADS = WARPS * WARP, TILE = 16 * WARPS;
 constexpr int MOST_TILES = 33, BLOCKS_PER_SM = 2;
 
 // A row's tiles are dealt out in runs, to `count` blocks.
@@ -310,8 +311,11 @@ void cuda_block_attention(device *dev, const block_attention_args *args) {
     int heads = args->output.width / cache.head_dim, group = heads / cache.kv_heads;
     int tiles =
         CEIL_DIV(MIN(args->batch.max_length, (args->pick_count + 1) * BLOCK_TOKENS - 1), TILE);
-    if (cache.type == ELEMENT_BF16 && args->queries.type == ELEMENT_BF16 && cache.head_dim == DIM &&
-        group <= HEADS && tiles <= MOST_TILES && args->batch.count)
+    bool tuned = cache.type == ELEMENT_BF16 && args->queries.type == ELEMENT_BF16 &&
+                 cache.head_dim == DIM && group <= HEADS && args->batch.count;
+    if (tuned && pays_together(dev, *args, group))
+        attend_together(dev, *args, group);
+    else if (tuned && tiles <= MOST_TILES)
         run_tuned(dev, *args, group, tiles);
     else
         launch(dev, attend_plainly, {dim3(args->batch.count, heads), WARP}, *args, group);

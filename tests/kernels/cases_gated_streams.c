@@ -54,9 +54,11 @@ KERNEL_CASES(gated_streams) {
         add_gates(CHECKED, (gates_case){ELEMENT_BF16, *rows, 2560, 320, .entry = ENTRY_INJECTED});
         add_gates(CHECKED, (gates_case){ELEMENT_F32, *rows, 72, 24, .entry = ENTRY_INJECTED});
     }
+    // Each warpgroup has several tiles.
+    add_gates(CHECKED, (gates_case){ELEMENT_BF16, 421, 2560, 320, .entry = ENTRY_INJECTED});
     for (int rows = 2; rows <= 12; rows += 10) {
         for (int entry = ENTRY_NONE; entry < ENTRY_INJECTED; entry++)
-            add_gates(CHECKED, (gates_case){ELEMENT_BF16, rows, 512, 64, .entry = entry});
+            add_gates(CHECKED, (gates_case){ELEMENT_BF16, rows, 512, 320, .entry = entry});
         add_gates(CHECKED, (gates_case){ELEMENT_BF16, rows, 256, 32, ENTRY_INJECTED, true, false});
         add_gates(CHECKED, (gates_case){ELEMENT_BF16, rows, 2560, 0, ENTRY_INJECTED, false, true});
     }

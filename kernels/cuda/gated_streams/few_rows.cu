@@ -1,113 +1,11 @@
 // A few rows take two kernels, which hold their weights in registers before their inputs are ready.
-// Otherwise the two products are those of `linear`, with three small kernels around them.
+#include "gated_streams.cuh"
+
 #include "cuda/cluster.cuh"
 
 namespace {
 
-constexpr int THREADS = 256;
-
-__device__ float share_of(const gate_streams_args &args, int row, int stream) {
-    return args.entry == ENTRY_INJECTED ? args.shares[row * STREAMS + stream] : 1;
-}
-
-// Four elements of a stream, once the branch has entered it.
-__device__ float4 entered(const gate_streams_args &args, int row, int stream, int column,
-                          float share) {
-    float4 values = {};
-    if (args.entry != ENTRY_FIRST)
-        values = load4(args.streams, row, stream * args.branch.width + column);
-    if (args.entry != ENTRY_NONE)
-        values = values + share * load4(args.branch, row, column);
-    return round_to(args.streams.type, values);
-}
-
-// Grid: rows, then streams. Each thread reads back only what it wrote itself.
-__global__ void __launch_bounds__(THREADS)
-    enter_and_norm(const __grid_constant__ gate_streams_args args, tensor normed) {
-    start_next();
-    wait_for_inputs();
-    int row = blockIdx.x, width = args.branch.width, first = blockIdx.y * width;
-    float share = share_of(args, row, blockIdx.y), squares = 0;
-    for (int column = 4 * threadIdx.x; column < width; column += 4 * THREADS) {
-        float4 values = entered(args, row, blockIdx.y, column, share);
-        if (args.entry != ENTRY_NONE)
-            store4(args.streams, row, first + column, values);
-        squares += dot(values, values);
-    }
-    if (!normed.data)
-        return;
-    float scale = rsqrtf(block_sum(squares) / width + args.epsilon);
-    for (int column = first + 4 * threadIdx.x; column < first + width; column += 4 * THREADS)
-        store4(normed, row, column,
-               floats4(args.weights.gain + column) * (scale * load4(args.streams, row, column)));
-}
-
-// A block a row.
-__global__ void __launch_bounds__(THREADS)
-    activate(tensor lowered, tensor activated, tensor injected, float *shares) {
-    start_next();
-    wait_for_inputs();
-    int row = blockIdx.x;
-    for (int column = 4 * threadIdx.x; column < lowered.width; column += 4 * THREADS)
-        store4(activated, row, column, silu4(1.0f / STREAMS * load4(lowered, row, column)));
-    if (shares && threadIdx.x < STREAMS)
-        shares[row * STREAMS + threadIdx.x] =
-            2 * sigmoid(tensor_load(injected, row, threadIdx.x) / STREAMS);
-}
-
-// Grid: rows, then runs of 4 * THREADS columns.
-__global__ void __launch_bounds__(THREADS) collapse(tensor normed, tensor gates, tensor output) {
-    start_next();
-    wait_for_inputs();
-    int row = blockIdx.x, column = 4 * (blockIdx.y * THREADS + threadIdx.x);
-    if (column >= output.width)
-        return;
-    float4 sum = {};
-#pragma unroll
-    for (int stream = 0; stream < STREAMS; stream++) {
-        int at = stream * output.width + column;
-        sum = sum + sigmoid4(load4(gates, row, at)) * load4(normed, row, at);
-    }
-    store4(output, row, column, 1.0f / STREAMS * sum);
-}
-
-void gate_with_products(device *dev, const gate_streams_args &args) {
-    const stream_gates &weights = args.weights;
-    element_type type = args.streams.type;
-    size_t rows = args.count, stream_bytes = rows * args.streams.width * element_bytes(type);
-    tensor normed = args.streams, gates = args.streams, injected = {nullptr, ELEMENT_F32, STREAMS};
-    tensor lowered = {nullptr, ELEMENT_F32, weights.down.rows};
-    tensor activated = {nullptr, type, lowered.width};
-    const scratch_part parts[] = {{&normed.data, stream_bytes},
-                                  {&gates.data, stream_bytes},
-                                  {&lowered.data, rows * lowered.width * sizeof(float)},
-                                  {&activated.data, rows * lowered.width * element_bytes(type)},
-                                  {&injected.data, rows * STREAMS * sizeof(float)}};
-    if (!scratch_of(dev, parts) && !dev->measuring)
-        return;
-    for (scratch_part part : parts)
-        dev->scratch_held += ROUND_UP(part.bytes, DEVICE_ALIGNMENT);
-
-    launch(dev, enter_and_norm, {dim3(args.count, STREAMS), THREADS}, args, normed);
-    linear_args products = {};
-    products.count = args.count;
-    products.input = normed;
-    products.product_count = weights.inject.rows ? 2 : 1;
-    products.products[0] = {weights.down, lowered};
-    products.products[1] = {weights.inject, injected};
-    cuda_linear(dev, &products);
-    launch(dev, activate, {args.count, THREADS}, lowered, activated, injected,
-           weights.inject.rows ? args.shares : nullptr);
-    products.input = activated;
-    products.product_count = 1;
-    products.products[0] = {weights.up, gates};
-    cuda_linear(dev, &products);
-    launch(dev, collapse, {dim3(args.count, CEIL_DIV(args.output.width, 4 * THREADS)), THREADS},
-           normed, gates, args.output);
-    dev->scratch_held = 0;
-}
-
-// The fused form. Weights are on mma's 16-row side and the step's rows on its 8-column side. Thread
+// Weights are on mma's 16-row side and the step's rows on its 8-column side. Thread
 // (g, t) = (lane / 4, lane % 4) has the t-th eight of every PIECE columns of weights g and g + 8,
 // and of row g.
 constexpr int TILE = 16, FUSED_ROWS = 8, PIECE = 32;
@@ -166,28 +64,6 @@ __device__ int weight_of_sum(int i) {
     return threadIdx.x % WARP / 4 + i / 2 * 8;
 }
 
-// What `entered` reads of some columns, without its branches, so that many loads overlap.
-template <typename Streams, typename Branch>
-struct entering {
-    Streams streams = {};
-    Branch branch = {};
-
-    __device__ void load(const gate_streams_args &args, int row, int stream, int column) {
-        int width = args.branch.width;
-        if (args.entry != ENTRY_FIRST)
-            streams = *reinterpret_cast<const Streams *>(
-                static_cast<const uint16_t *>(args.streams.data) +
-                (row * STREAMS + stream) * width + column);
-        if (args.entry != ENTRY_NONE)
-            branch = *reinterpret_cast<const Branch *>(
-                static_cast<const float *>(args.branch.data) + row * width + column);
-    }
-};
-
-struct eight_floats {
-    float4 low, high;
-};
-
 // Leaves the thread's columns of each row, times their gains, and the warp's sum of their squares.
 __device__ __forceinline__ void enter_rows(const gate_streams_args &args, int stream,
                                            eight_floats gains, uint4 *gained, int stride,
@@ -206,17 +82,9 @@ __device__ __forceinline__ void enter_rows(const gate_streams_args &args, int st
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
             int row = min(first + i, args.count - 1);
-            auto [streams, branch] = parts[i];
-            float4 low = round_to(ELEMENT_BF16, unpack_bf16(uint2{streams.x, streams.y}) +
-                                                    shares[i] * branch.low);
-            float4 high = round_to(ELEMENT_BF16, unpack_bf16(uint2{streams.z, streams.w}) +
-                                                     shares[i] * branch.high);
+            auto [low, high] = entered(parts[i], shares[i]);
             float sum = warp_sum(dot(low, low) + dot(high, high));
-            low = low * gains.low;
-            high = high * gains.high;
-            gained[row * stride + threadIdx.x] = {pack_bf16(low.x, low.y), pack_bf16(low.z, low.w),
-                                                  pack_bf16(high.x, high.y),
-                                                  pack_bf16(high.z, high.w)};
+            gained[row * stride + threadIdx.x] = pack_bf16(low * gains.low, high * gains.high);
             if (threadIdx.x % WARP == 0)
                 squares[row] = sum;
         }
@@ -350,6 +218,8 @@ __global__ void __launch_bounds__(STREAMS *WARP, 4)
 
 static_assert(STREAMS * WARP == FUSED_ROWS * TILE && STREAMS == 4);
 
+} // namespace
+
 bool can_fuse(const gate_streams_args &args) {
     const stream_gates &weights = args.weights;
     int width = args.branch.width, rank = weights.down.rows;
@@ -373,15 +243,4 @@ void gate_fused(device *dev, const gate_streams_args &args) {
             rows * (width / 8 + ROW_PADDING) * sizeof(uint4), STREAMS},
            args, lowered);
     launch(dev, raise_streams, {width / TILE, STREAMS * WARP}, args, lowered);
-}
-
-} // namespace
-
-void cuda_gate_streams(device *dev, const gate_streams_args *args) {
-    if (!args->output.data || !args->count)
-        launch(dev, enter_and_norm, {dim3(args->count, STREAMS), THREADS}, *args, tensor{});
-    else if (can_fuse(*args))
-        gate_fused(dev, *args);
-    else
-        gate_with_products(dev, *args);
 }

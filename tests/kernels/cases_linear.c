@@ -198,6 +198,9 @@ KERNEL_CASES(linear) {
                PACKED(Q2_0, 130, F32), PACKED(Q8_0, 0, F32), PACKED(NVFP4, 1, F32), BF16(36, BF16)),
         LINEAR("packed_long", 10240, 1, 0, ROWS(1, 4), ROWS(1, 4), PACKED(Q8_0, 320, F32),
                BF16(4, F32)),
+        // Rows that come in segments, in every layout.
+        LINEAR("packed_segments", 11040, 1, ROUGH, ROWS(1, 11), UNTIMED, PACKED(NVFP4, 21, F32),
+               PACKED(FP8_ANY, 140, F32), PACKED(Q5_0, 19, BF16), PACKED(F16, 3, F32)),
         LINEAR("packed_q4_k", 2560, 1, 0, ROWS(2), TIMED_ROWS, PACKED(Q4_K, 10240, BF16),
                PACKED(Q4_K, 6144, BF16)),
         LINEAR("packed_q6_k", 6144, 1, 0, ROWS(2), TIMED_ROWS, PACKED(Q6_K, 2560, F32)),

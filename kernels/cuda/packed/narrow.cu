@@ -1,37 +1,88 @@
-// Packed products of a few rows. Small matrices leave no time to fill a long pipeline, so there are
-// many warps, each of which streams a share of the columns of 16 weight rows through a ring of its
-// own, with most of that share in flight at once. They meet only to add up their sums.
+// Packed products of a few rows. Small matrices leave no time to fill a pipeline, so there are many
+// blocks, each of which asks for all its weights at once: whole rows, and so one bulk copy. Rows
+// that are too long for that come in segments. Its warps share out the columns, and meet only to
+// add up their sums.
 #include "cuda/packed/work.cuh"
 
 #include "cuda/products/terms.cuh"
+#include "cuda/warpgroup.cuh"
 
 namespace packed {
 namespace {
 
-// An SM holds 20 warps. A launch aims at MOST_WARPS, and leaves the rest to the next kernel.
-constexpr int LEAST_WARPS = 4, MOST_WARPS = 16, REGISTERS = 96;
-constexpr int RING_BYTES = 8704, MOST_STAGES = 4; // two stages of BF16
+constexpr int WARPS = 8, THREADS = WARPS * WARP, BLOCKS_PER_SM = 4;
+constexpr int SEGMENT_PADDING = 4 * PIECE; // at most, for a row
+// Of a tile of gate or of `up`: 2,560 columns of NVFP4 or Q4_K. Other products have twice that.
+constexpr int HALF_BYTES = TILE_ROWS * (1440 + SEGMENT_PADDING);
 // Of each step a lane decodes a group, so that it works a group's scales out once.
 constexpr int GROUP_COLUMNS = 32, STEP_COLUMNS = 4 * GROUP_COLUMNS;
-constexpr int SHARE_COLUMNS = 256; // whole chunks in any format
-constexpr int TILE_INPUTS = 8, INPUT_TILES = NARROW_INPUTS / TILE_INPUTS;
-static_assert(INPUT_TILES == 2);
 constexpr int MOST_ADDING_PARTIES = 4;
 // What a launch may ask L2 for ahead of its use, and expect to find there.
-constexpr size_t EARLY_BYTES = 24 << 20;
-constexpr int LATER_BYTES = 8 << 20; // of one matrix
+constexpr size_t EARLY_BYTES = 24 << 20, LATER_BYTES = 8 << 20; // the second is of one matrix
 
+// For the dense blocks or the routed ones.
 struct dealing {
-    int shares, block_rows;
-    bool asks_early; // for all of a dense block's weights
-    bool asks_later; // for the routed experts' `down`
+    int tile_bits;        // a block has 2^tile_bits tiles of weight rows
+    int row_room;         // bytes of shared memory
+    int blocks;           // of a party
+    bool asks_early;      // L2, for all the block's segments
+    unsigned later_bytes; // of the job's `later`, for each block to ask L2 for
+
+    __host__ __device__ int block_rows() const {
+        return TILE_ROWS << tile_bits;
+    }
 };
 
-struct narrow_job : job<NARROW_INPUTS> {
-    int later_bytes; // for each warp
+struct span {
+    const uint8_t *start;
+    unsigned bytes;
 };
 
-using tile_sums = float[INPUT_TILES][4];
+using narrow_job = job<NARROW_INPUTS>;
+
+// The warps that have the gate, or `up`, or all of them.
+struct crew {
+    int half, threads;
+    int tile, share, shares; // this warp's
+    int rows, row_room;      // `rows` are those that the matrix has
+    uint8_t *buffer;
+    mbarrier &landed;
+};
+
+// A block's codes or its scales, in shared memory.
+struct staged_rows {
+    const uint8_t *from; // of the segment's first row
+    unsigned row_bytes, stride;
+    uint8_t *to;
+
+    __device__ __forceinline__ unsigned fetch_whole(const crew &own) const {
+        unsigned bytes = ROUND_UP(own.rows * row_bytes, PIECE);
+        if (bytes && is_elected())
+            copy_bulk(shared_address(to), from, bytes, own.landed, evict_first_policy());
+        return bytes;
+    }
+
+    // The whole pieces that hold these bytes of each row.
+    __device__ __forceinline__ unsigned fetch_segment(const crew &own, unsigned bytes) const {
+        unsigned total = 0;
+#pragma unroll 1
+        for (int row = threadIdx.x % WARP; bytes && row < own.rows; row += WARP) {
+            const uint8_t *start = from + row * row_bytes;
+            unsigned copied = ROUND_UP(skew_of(start) + bytes, PIECE);
+            copy_bulk(shared_address(to + row * stride), start - skew_of(start), copied, own.landed,
+                      evict_first_policy());
+            total += copied;
+        }
+        return __reduce_add_sync(ALL_LANES, total);
+    }
+
+    // Rows past the matrix's end repeat its last.
+    __device__ __forceinline__ const uint8_t *row(const crew &own, bool is_whole,
+                                                  int wanted) const {
+        unsigned index = min(own.tile * TILE_ROWS + wanted, own.rows - 1);
+        return to + index * stride + (is_whole ? 0 : skew_of(from + index * row_bytes));
+    }
+};
 
 // sums += 16 weight rows, of which this lane has `low` and `high`, by 8 inputs, over four runs.
 __device__ __forceinline__ void multiply_run(float (&sums)[4], const run_pairs &low,
@@ -42,84 +93,112 @@ __device__ __forceinline__ void multiply_run(float (&sums)[4], const run_pairs &
     mma_bf16(sums, {low[6], high[6], low[7], high[7]}, second.z, second.w);
 }
 
-// Inputs past the party's end repeat its last.
-__device__ __forceinline__ const uint4 *input_of_lane(const narrow_job &own, int tile) {
-    return static_cast<const uint4 *>(own.input.data) +
-           own.input_row(min(tile * TILE_INPUTS + row_in_tile(), own.count - 1));
-}
-
-// Memory is to stay busy once the warp has asked for the last of its own weights.
-__device__ __forceinline__ void ask_for_later(const narrow_job &own) {
-    if (own.later_bytes && threadIdx.x % WARP == 0)
-        prefetch_bulk(static_cast<const uint8_t *>(own.later.data) +
-                          (blockIdx.x * blockDim.x + threadIdx.x) / WARP * own.later_bytes,
-                      own.later_bytes);
-}
-
-// Columns [first, end), of which the first is a multiple of SHARE_COLUMNS.
-template <matrix_format Format>
-__device__ __forceinline__ void multiply(const narrow_job &own, const matrix &weight, int first_row,
-                                         int first, int end, uint8_t *ring, tile_sums &sums) {
-    using row = weight_row<Format, STEP_COLUMNS, true>;
-    constexpr int STAGE_BYTES = TILE_ROWS * row::STRIDE, HALF_BYTES = STAGE_BYTES / 2;
-    constexpr int STAGES = MIN(RING_BYTES / STAGE_BYTES, MOST_STAGES);
-    static_assert(STAGES >= 2);
-    row low, high;
-    low.point(weight, first_row + row_in_tile());
-    high.point(weight, first_row + row_in_tile() + TILE_ROWS / 2);
-    int cols = weight.cols, count = own.count;
-    int first_chunk = first / row::CHUNK, end_chunk = CEIL_DIV(end, row::CHUNK);
-    const uint4 *input = input_of_lane(own, 0);
-    ring += row_in_tile() * row::STRIDE;
-    auto fetch = [&](int chunk, int stage) {
-        if (chunk < end_chunk) {
-            low.fetch(cols, chunk, ring + stage * STAGE_BYTES);
-            high.fetch(cols, chunk, ring + stage * STAGE_BYTES + HALF_BYTES);
-        } else if (chunk == end_chunk) {
-            ask_for_later(own);
-        }
-        commit_copies();
-    };
+// This warp's steps of a segment. `codes` and `scales` are of this lane's two rows.
+template <typename Layout>
+__device__ __forceinline__ void multiply_segment(const crew &own, const uint8_t *const (&codes)[2],
+                                                 const uint8_t *const (&scales)[2],
+                                                 const uint4 *input, unsigned columns,
+                                                 float (&sums)[4]) {
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES; stage++)
-        fetch(first_chunk + stage, stage);
-    wait_for_inputs();
-    start_next();
-#pragma unroll 1
-    for (unsigned step = first, stage = 0; step < end; step += STEP_COLUMNS) {
-        // In place of a group past the row's end, the step's first meets inputs of zero.
-        unsigned column = step + lane_in_row() * GROUP_COLUMNS, chunk = step / row::CHUNK;
-        bool is_inside = column < cols;
-        unsigned within = (is_inside ? column : step) % row::CHUNK / GROUP_COLUMNS * GROUP_COLUMNS;
-        auto piece_of = [&](const uint4 *from, int i) {
-            return is_inside ? from[column / 8 + i] : uint4{};
-        };
-        const uint4 inputs[] = {piece_of(input, 0), piece_of(input, 1), piece_of(input, 2),
-                                piece_of(input, 3)};
-        const uint8_t *staged = ring + stage * STAGE_BYTES;
-        wait_for_copies<STAGES - 1>();
-        __syncwarp();
-        run_pairs lows[2], highs[2];
+    for (unsigned step = own.share * STEP_COLUMNS; step < columns;
+         step += own.shares * STEP_COLUMNS) {
+        // In place of a group past the row's end, the first meets inputs of zero.
+        unsigned group = step / GROUP_COLUMNS + lane_in_row();
+        uint4 inputs[4] = {};
+        bool is_inside = group * GROUP_COLUMNS < columns;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (is_inside)
+                inputs[i] = input[4 * group + i];
 #pragma unroll
         for (int run = 0; run < 2; run++) {
-            low.decode(staged, chunk, within | run * RUN_COLUMNS, lows[run]);
-            high.decode(staged + HALF_BYTES, chunk, within | run * RUN_COLUMNS, highs[run]);
-            multiply_run(sums[0], lows[run], highs[run], inputs[2 * run], inputs[2 * run + 1]);
-        }
-        if (count > TILE_INPUTS) {
-            const uint4 *more = input_of_lane(own, 1);
-            multiply_run(sums[1], lows[0], highs[0], piece_of(more, 0), piece_of(more, 1));
-            multiply_run(sums[1], lows[1], highs[1], piece_of(more, 2), piece_of(more, 3));
-        }
-        __syncwarp();
-        if ((step + STEP_COLUMNS) % row::CHUNK == 0) {
-            fetch(chunk + STAGES, stage);
-            stage = stage + 1 == STAGES ? 0 : stage + 1;
+            unsigned column = (is_inside ? group : 0) * GROUP_COLUMNS | run * RUN_COLUMNS;
+            run_pairs low, high;
+            Layout::decode(codes[0], scales[0], column, low);
+            Layout::decode(codes[1], scales[1], column, high);
+            multiply_run(sums, low, high, inputs[2 * run], inputs[2 * run + 1]);
         }
     }
 }
 
-// There is a party for each pair. Of the pairs that name one expert, every 16th leads a job, so
+__device__ __forceinline__ void prefetch_l1(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// Memory is to stay busy once the block has its own weights.
+__device__ __forceinline__ void ask_for(const span &later) {
+    if (threadIdx.x == 0 && later.bytes)
+        prefetch_bulk(later.start, later.bytes);
+}
+
+template <matrix_format Format>
+__device__ __forceinline__ void multiply(const narrow_job &task, const crew &own, const span &later,
+                                         float (&sums)[4]) {
+    using layout = row_layout<Format>;
+    constexpr bool HAS_SCALES = Format == MATRIX_NVFP4; // to copy: FP8 has too few for that
+    constexpr unsigned UNIT = MAX(layout::BLOCK, STEP_COLUMNS);
+    auto scale_bytes = [](unsigned columns) {
+        return HAS_SCALES ? layout::scale_bytes(columns) : 0;
+    };
+    const matrix &weight = task.matrices[own.half];
+    unsigned cols = weight.cols, segment = cols;
+    bool is_whole = layout::code_bytes(cols) + scale_bytes(cols) <= own.row_room;
+    if (!is_whole)
+        segment = (own.row_room - SEGMENT_PADDING) /
+                  (layout::code_bytes(UNIT) + scale_bytes(UNIT)) * UNIT;
+    // An odd number of pieces puts a tile's rows in different banks.
+    auto stride_for = [&](unsigned bytes, bool is_aligned) {
+        return is_whole ? bytes : ROUND_UP(bytes + (is_aligned ? 0 : PIECE - 2), PIECE) | PIECE;
+    };
+#pragma unroll 1
+    for (unsigned first = 0, parity = 0; first < cols; first += segment, parity ^= 1) {
+        unsigned columns = min(segment, cols - first);
+        staged_rows codes = {layout::codes_of(weight, task.first_row) + layout::code_bytes(first),
+                             layout::code_bytes(cols),
+                             stride_for(layout::code_bytes(segment), layout::ALIGNED), own.buffer};
+        staged_rows scales = {layout::scales_of(weight, task.first_row) +
+                                  layout::scale_bytes(first),
+                              scale_bytes(cols), stride_for(scale_bytes(segment), false),
+                              own.buffer + ROUND_UP(own.rows, TILE_ROWS) * codes.stride};
+        if (first) {
+            publish_shared(); // or else the copies can overtake this warp's loads
+            if (own.half)     // a variable number would claim all of an SM's barriers
+                wait_at(2, own.threads);
+            else
+                wait_at(1, own.threads);
+        }
+        if (own.tile == 0 && own.share == 0) {
+            unsigned bytes = is_whole ? codes.fetch_whole(own) + scales.fetch_whole(own)
+                                      : codes.fetch_segment(own, layout::code_bytes(columns)) +
+                                            scales.fetch_segment(own, scale_bytes(columns));
+            if (is_elected())
+                own.landed.arrive_expecting(bytes);
+        }
+        const uint8_t *own_codes[2], *own_scales[2];
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            own_codes[i] = codes.row(own, is_whole, row_in_tile() + 8 * i);
+            own_scales[i] =
+                HAS_SCALES ? scales.row(own, is_whole, row_in_tile() + 8 * i) : scales.from;
+        }
+        // Inputs past the party's end repeat its last.
+        const uint4 *input = static_cast<const uint4 *>(task.input.data) +
+                             (task.input_row(min(row_in_tile(), task.count - 1)) + first / 8);
+        __builtin_assume(__isGlobal(input));
+        wait_for_inputs();
+        start_next();
+#pragma unroll 1
+        for (unsigned run = 4 * own.share + lane_in_row();
+             row_in_tile() < task.count && run * RUN_COLUMNS < columns; run += 4 * own.shares)
+            prefetch_l1(input + 2 * run);
+        own.landed.wait(parity);
+        if (first + segment >= cols)
+            ask_for(later);
+        multiply_segment<layout>(own, own_codes, own_scales, input, columns, sums);
+    }
+}
+
+// There is a party for each pair. Of the pairs that name one expert, every eighth leads a job, so
 // that its weights are read once; the others' blocks leave.
 __device__ __forceinline__ void take_pair(const work &all, int block_rows, narrow_job &own) {
     const experts_args &args = all.experts;
@@ -148,133 +227,196 @@ __device__ __forceinline__ void prefetch_table(const work &all) {
         prefetch_l2(reinterpret_cast<const uint8_t *>(all.experts.table) + at);
 }
 
-// By the thread that wrote the rest of the job.
-__device__ __forceinline__ void plan_requests(const work &all, dealing deal, narrow_job &own) {
-    bool is_dense = (int)blockIdx.y < all.dense_parties;
-    own.later_bytes = 0;
-    if (!own.count)
-        return;
-    if (own.later.rows && (is_dense ? blockIdx.y == 0 : deal.asks_later))
-        own.later_bytes = (unsigned)min(matrix_data_bytes(&own.later), (size_t)LATER_BYTES) /
-                          (gridDim.x * blockDim.x / WARP) / PIECE * PIECE;
-    for (int half = 0; deal.asks_early && blockIdx.y == 0 && is_dense && half <= all.gated;
-         half++) {
+// By the thread that wrote the rest of the job. Gives this block's part of `later`.
+__device__ __forceinline__ span plan_requests(const work &all, dealing deal,
+                                              const narrow_job &own) {
+    bool is_first = blockIdx.y == 0 || (int)blockIdx.y >= all.dense_parties;
+    if (!own.count || !is_first)
+        return {};
+    for (int half = 0; deal.asks_early && half <= all.gated; half++) {
         const matrix &weight = own.matrices[half];
         size_t row_bytes = format_bytes(weight.format, weight.cols);
         if (int bytes =
-                min(deal.block_rows, weight.rows - own.first_row) * row_bytes / PIECE * PIECE)
+                min(deal.block_rows(), weight.rows - own.first_row) * row_bytes / PIECE * PIECE)
             prefetch_bulk(static_cast<const uint8_t *>(weight.data) + own.first_row * row_bytes,
                           bytes);
     }
+    unsigned bytes = deal.later_bytes;
+    return {static_cast<const uint8_t *>(own.later.data) + blockIdx.x * bytes, bytes};
 }
 
 // By the grid's last blocks, which start once all the others have.
 __device__ __forceinline__ void add_up(const work &all, int first_party) {
-    int runs = term_runs(all.experts), block_warps = blockDim.x / WARP;
-    int own = ((blockIdx.y - first_party) * gridDim.x + blockIdx.x) * block_warps;
+    int runs = term_runs(all.experts);
+    int own = ((blockIdx.y - first_party) * gridDim.x + blockIdx.x) * WARPS;
+    if (own >= runs * all.count)
+        return;
     wait_for_inputs();
     start_next();
     for (int task = own + threadIdx.x / WARP; task < runs * all.count;
-         task += (gridDim.y - first_party) * gridDim.x * block_warps)
+         task += (gridDim.y - first_party) * gridDim.x * WARPS)
         add_terms(all.experts, all.letters, task / runs, task % runs);
 }
 
-// A block's warps are [tile of weight rows][gate or up][share of the columns].
-__global__ void __maxnreg__(REGISTERS)
-    narrow_kernel(const __grid_constant__ work all, dealing deal) {
-    extern __shared__ __align__(PIECE) uint8_t rings[];
-    __shared__ narrow_job own;
-    int warp = threadIdx.x / WARP, halves = 1 + all.gated;
-    int shares = deal.shares, block_rows = deal.block_rows;
+using warp_sums = float[NARROW_INPUTS][TILE_ROWS];
+
+__device__ __forceinline__ void store_results(const work &all, const narrow_job &task, dealing deal,
+                                              int shares, const warp_sums *sums) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < task.count * deal.block_rows(); i += THREADS) {
+        int input = i / TILE_ROWS >> deal.tile_bits, row = i & (deal.block_rows() - 1);
+        if (task.first_row + row >= task.matrices[0].rows)
+            continue;
+        float totals[2] = {};
+#pragma unroll 1
+        for (int warp = row / TILE_ROWS * shares, end = warp + shares; warp < end; warp++) {
+            totals[0] += sums[warp][input][row % TILE_ROWS];
+            totals[1] += all.gated ? sums[WARPS / 2 + warp][input][row % TILE_ROWS] : 0;
+        }
+        float result =
+            all.gated ? task.activate(input, totals[0], totals[1], all.experts.limit) : totals[0];
+        size_t at = (size_t)task.targets[input] * task.output.width + task.first_row + row;
+        if (all.letters)
+            mail::post(static_cast<float *>(task.output.data) + at, result);
+        else
+            element_store(task.output.data, task.output.type, at, result);
+    }
+}
+
+// A block's warps are [gate or up][tile of weight rows][share of the columns].
+__global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    narrow_kernel(const __grid_constant__ work all, dealing dense, dealing routed) {
+    extern __shared__ __align__(128) uint8_t buffers[];
+    __shared__ narrow_job task;
+    __shared__ span later;
+    __shared__ mbarrier landed[2];
+    __shared__ warp_sums of_warp[WARPS];
     if (int parties = all.dense_parties + all.count * all.experts.pick_count;
         blockIdx.y >= parties) {
         add_up(all, parties);
         return;
     }
-    if ((int)blockIdx.y >= all.dense_parties) {
-        // For `down`, the picks and their experts are older than the last product.
-        if (all.gated) {
-            prefetch_table(all);
-            wait_for_inputs();
-        }
-        if (warp == 0)
-            take_pair(all, block_rows, own);
-    } else if (warp == 0) {
-        own.take_dense(all, block_rows);
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    bool is_dense = (int)blockIdx.y < all.dense_parties;
+    dealing deal = is_dense ? dense : routed;
+    if (blockIdx.x >= deal.blocks)
+        return;
+    if (threadIdx.x == WARP) {
+        landed[0].init(1);
+        landed[1].init(1);
+        publish_barriers();
     }
+    // For `down`, the picks and their experts are older than the last product.
+    if (!is_dense && all.gated) {
+        prefetch_table(all);
+        wait_for_inputs();
+    }
+    if (warp == 0 && is_dense)
+        task.take_dense(all, deal.block_rows());
+    else if (warp == 0)
+        take_pair(all, deal.block_rows(), task);
     if (threadIdx.x == 0)
-        plan_requests(all, deal, own);
+        later = plan_requests(all, deal, task);
     __syncthreads();
-    if (!own.count)
+    if (!task.count)
         return;
 
-    const matrix weight = own.matrices[warp / shares % halves];
-    int units = CEIL_DIV(weight.cols, SHARE_COLUMNS), share = warp % shares;
-    int first = units * share / shares * SHARE_COLUMNS;
-    int end = min(units * (share + 1) / shares * SHARE_COLUMNS, weight.cols);
-    int first_row = own.first_row + warp / (shares * halves) * TILE_ROWS;
-    uint8_t *ring = rings + warp * RING_BYTES;
-    float factor = factor_of(weight);
-    tile_sums sums = {};
-    with_format(weight.format, [&](auto tag) {
-        multiply<decltype(tag)::VALUE>(own, weight, first_row, first,
-                                       first_row < weight.rows ? end : first, ring, sums);
-    });
-
-    // A ring has no copy under way by now, and takes its warp's sums as [input][weight row].
-    __syncwarp();
+    int crew_warps = WARPS >> all.gated, half = warp >= crew_warps;
+    int shares = crew_warps >> deal.tile_bits, place = warp & (crew_warps - 1);
+    const matrix &weight = task.matrices[half];
+    crew own = {half,
+                crew_warps * WARP,
+                (place << deal.tile_bits << all.gated) / WARPS,
+                place & (shares - 1),
+                shares,
+                min(deal.block_rows(), weight.rows - task.first_row),
+                deal.row_room,
+                buffers + half * deal.block_rows() * deal.row_room,
+                landed[half]};
+    float factor = factor_of(weight), sums[4] = {};
+    with_format(
+        weight.format, [&](auto tag) __attribute__((always_inline)) {
+            multiply<decltype(tag)::VALUE>(task, own, later, sums);
+        });
 #pragma unroll
-    for (int i = 0; i < 4 * INPUT_TILES; i++) {
-        int input = i / 4 * TILE_INPUTS + 2 * lane_in_row() + i % 2;
-        reinterpret_cast<float *>(ring)[input * TILE_ROWS + row_in_tile() + i / 2 % 2 * 8] =
-            factor * sums[i / 4][i % 4];
-    }
+    for (int i = 0; i < 4; i++)
+        of_warp[warp][2 * lane_in_row() + i % 2][row_in_tile() + i / 2 * 8] = factor * sums[i];
     __syncthreads();
-    for (int i = threadIdx.x; i < own.count * block_rows; i += blockDim.x) {
-        int input = i / block_rows, row = i % block_rows;
-        if (own.first_row + row >= weight.rows)
-            continue;
-        auto total = [&](int half) {
-            const uint8_t *from = rings + (row / TILE_ROWS * halves + half) * shares * RING_BYTES;
-            float sum = 0;
-            for (int part = 0; part < shares; part++, from += RING_BYTES)
-                sum += reinterpret_cast<const float *>(from)[input * TILE_ROWS + row % TILE_ROWS];
-            return sum;
-        };
-        float result =
-            all.gated ? own.activate(input, total(0), total(1), all.experts.limit) : total(0);
-        size_t at = (size_t)own.targets[input] * own.output.width + own.first_row + row;
-        if (all.letters)
-            mail::post(static_cast<float *>(own.output.data) + at, result);
-        else
-            element_store(own.output.data, own.output.type, at, result);
+    store_results(all, task, deal, shares, of_warp);
+}
+
+// Of a row, with the scales that are copied.
+size_t staged_bytes(matrix_format format, int cols) {
+    return format_bytes(format, cols) + (format == MATRIX_NVFP4 ? cols / NVFP4_GROUP : 0);
+}
+
+int most_experts(const work &all, work_size size) {
+    return MIN(size.routed_parties, all.experts.expert_count);
+}
+
+// Blocks take as many tiles as fit whole, while the launch has enough to share them out evenly.
+dealing deal_rows(const device *dev, const work &all, work_size size, size_t row_bytes) {
+    size_t room = 2 * HALF_BYTES >> all.gated;
+    int64_t tiles = (int64_t)dense_blocks(all, TILE_ROWS) * all.dense_parties +
+                    (int64_t)CEIL_DIV(size.routed_rows, TILE_ROWS) * most_experts(all, size);
+    dealing deal = {};
+    row_bytes = ROUND_UP(row_bytes, PIECE);
+    while (2 << deal.tile_bits <= WARPS >> all.gated && 2 * deal.block_rows() * row_bytes <= room &&
+           tiles >> (deal.tile_bits + 1) >= (BLOCKS_PER_SM - 1) * multiprocessors(dev))
+        deal.tile_bits++;
+    deal.row_room = MIN(row_bytes, room / TILE_ROWS);
+    return deal;
+}
+
+void share_later(dealing &deal, size_t bytes) {
+    deal.later_bytes = deal.blocks ? MIN(bytes, LATER_BYTES) / deal.blocks / PIECE * PIECE : 0;
+}
+
+dealing deal_dense(const device *dev, const work &all, work_size size) {
+    size_t row_bytes = 0, bytes = 0;
+    auto consider = [&](const matrix &weight) {
+        row_bytes = MAX(row_bytes, staged_bytes(weight.format, weight.cols));
+        bytes += matrix_data_bytes(&weight);
+    };
+    for (int i = 0; i < all.product_count; i++)
+        consider(all.products[i].weight);
+    if (all.gated && all.product_count)
+        consider(all.experts.shared.up);
+    dealing deal = deal_rows(dev, all, size, row_bytes);
+    deal.blocks = dense_blocks(all, deal.block_rows());
+    deal.asks_early = row_bytes > (size_t)deal.row_room && bytes <= EARLY_BYTES;
+    share_later(deal, matrix_data_bytes(&all.upcoming));
+    return deal;
+}
+
+// The host knows only the gate's format, and which others there are.
+dealing deal_routed(const device *dev, const work &all, work_size size) {
+    const experts_args &args = all.experts;
+    unsigned formats = size.routed_parties ? 1u << args.routed_format | args.other_formats : 0;
+    size_t row_bytes = 0, least_down = SIZE_MAX;
+    for (int i = 0; i < MATRIX_FORMAT_COUNT; i++) {
+        if (formats >> i & 1) {
+            row_bytes = MAX(row_bytes, staged_bytes((matrix_format)i, size.routed_cols));
+            least_down = MIN(least_down, format_bytes((matrix_format)i,
+                                                      (size_t)size.routed_rows * size.routed_cols));
+        }
     }
+    int experts = most_experts(all, size);
+    dealing deal = deal_rows(dev, all, size, row_bytes);
+    deal.blocks = CEIL_DIV(size.routed_rows, deal.block_rows());
+    if (all.gated && experts && experts * least_down <= EARLY_BYTES)
+        share_later(deal, least_down);
+    return deal;
 }
 
 } // namespace
 
-// Columns are shared out until the launch has its warps.
 void launch_narrow(device *dev, const work &all, work_size size) {
-    const experts_args &args = all.experts;
-    int halves = 1 + all.gated, shares = 1, units = CEIL_DIV(size.cols, SHARE_COLUMNS);
-    int most_experts = MIN(size.routed_parties, args.expert_count);
-    int64_t tiles = (int64_t)dense_blocks(all, TILE_ROWS) * all.dense_parties +
-                    (int64_t)CEIL_DIV(size.routed_rows, TILE_ROWS) * most_experts;
-    while (2 * shares <= MIN(units, MOST_WARPS / halves) &&
-           2 * shares * halves * tiles <= MOST_WARPS * multiprocessors(dev))
-        shares *= 2;
-    int warps = MAX(shares * halves, LEAST_WARPS);
-
-    size_t dense_bytes = 0;
-    for (int i = 0; i < all.product_count; i++)
-        dense_bytes += halves * matrix_data_bytes(&all.products[i].weight);
-    size_t routed_bytes =
-        most_experts * format_bytes(args.routed_format, (size_t)size.routed_rows * size.cols);
-    dealing deal = {shares, warps / (shares * halves) * TILE_ROWS, dense_bytes <= EARLY_BYTES,
-                    routed_bytes <= EARLY_BYTES};
-    dim3 grid = grid_of(all, size, deal.block_rows);
+    dealing dense = deal_dense(dev, all, size), routed = deal_routed(dev, all, size);
+    dim3 grid = grid_of(all, size, dense.block_rows(), routed.block_rows());
     grid.y += all.letters ? MIN(all.count, MOST_ADDING_PARTIES) : 0;
-    launch(dev, narrow_kernel, {grid, dim3(warps * WARP), (size_t)warps * RING_BYTES}, all, deal);
+    size_t bytes = MAX(dense.block_rows() * dense.row_room, routed.block_rows() * routed.row_room);
+    launch(dev, narrow_kernel, {grid, THREADS, bytes << all.gated}, all, dense, routed);
 }
 
 } // namespace packed

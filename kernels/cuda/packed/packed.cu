@@ -5,7 +5,7 @@
 
 using namespace packed;
 
-// Up to here, the wide kernel's further launches cost more than they save.
+// Up to here, planning the experts' visits would cost more than it saves.
 constexpr int MOST_NARROW_ROWS = 32;
 
 static void launch_work(device *dev, work all, work_size size, bool is_wide) {
@@ -27,7 +27,7 @@ void packed_linear(device *dev, const linear_args &args) {
     all.upcoming = args.upcoming;
     // The narrow kernel decodes the weights anew for each party, but it can fill the GPU.
     int64_t wide_blocks = (int64_t)dense_blocks(all, WIDE_ROWS) * CEIL_DIV(args.count, WIDE_INPUTS);
-    bool is_wide = args.count > MOST_NARROW_ROWS && 4 * wide_blocks > multiprocessors(dev);
+    bool is_wide = args.count > 2 * NARROW_INPUTS && 4 * wide_blocks > multiprocessors(dev);
     tensor normed = args.input, interleaved = interleaved_shape(args.input.width);
     if (!SCRATCH(dev, {&normed.data, bytes_of(normed, args.norm_gain ? args.count : 0)},
                  {&interleaved.data, bytes_of(interleaved, is_wide ? args.count : 0)}))
@@ -38,7 +38,7 @@ void packed_linear(device *dev, const linear_args &args) {
         interleave(dev, args.count, all.input, interleaved);
         all.input = interleaved;
     }
-    launch_work(dev, all, {0, 0, args.input.width}, is_wide);
+    launch_work(dev, all, {}, is_wide);
 }
 
 void packed_experts(device *dev, const experts_args &args) {
@@ -73,7 +73,7 @@ void packed_experts(device *dev, const experts_args &args) {
     all.products[0] = {shared.gate, shared_hidden};
     all.routed_output = routed_hidden;
     all.upcoming = shared.down;
-    launch_work(dev, all, {hidden, parties, width}, is_wide);
+    launch_work(dev, all, {hidden, width, parties}, is_wide);
 
     if (!is_wide && has_terms(args)) {
         all.letters = letterbox(dev);
@@ -86,7 +86,7 @@ void packed_experts(device *dev, const experts_args &args) {
     all.products[0] = {shared.down, shared_output};
     all.routed_output = routed_output;
     all.upcoming = args.upcoming;
-    launch_work(dev, all, {pairs ? width : 0, parties, MAX(hidden, shared.gate.rows)}, is_wide);
+    launch_work(dev, all, {pairs ? width : 0, hidden, parties}, is_wide);
     if (is_wide)
         sum_visits(dev, args, plan, routed_output);
 }

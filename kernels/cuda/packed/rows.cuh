@@ -1,8 +1,7 @@
-// A weight row on its way through shared memory, a chunk of columns at a time.
+// A weight row of any format, in shared memory.
 //
-// Four neighbouring lanes share a row, as in mma's fragments. They copy it together, and each
-// decodes whole runs. Which column meets which place of a product does not matter, as long as the
-// inputs agree.
+// Four neighbouring lanes share a row, as in mma's fragments, and each decodes whole runs. Which
+// column meets which place of a product does not matter, as long as the inputs agree.
 #pragma once
 
 #include "cuda/barrier.cuh"
@@ -37,110 +36,45 @@ __device__ __forceinline__ int skew_of(const uint8_t *address) {
     return (int)(reinterpret_cast<uintptr_t>(address) % PIECE);
 }
 
-// A row's codes or its scales. Unless `Aligned` they lie at any even address, so a chunk of them is
-// copied as the whole pieces that hold it.
-template <int ChunkBytes, bool Aligned, bool ReadOnce>
-struct byte_row {
-    static constexpr int PIECES = CEIL_DIV(ChunkBytes + (Aligned ? 0 : PIECE - 2), PIECE);
-    const uint8_t *pieces;
-    unsigned skew;
+template <matrix_format Format>
+struct row_layout {
+    static constexpr unsigned BLOCK = columns_of_block(Format), BYTES_OF_256 = bytes_of_256(Format);
+    // Or else rows and blocks lie at any even address, as scales do.
+    static constexpr bool ALIGNED = BLOCK == 1 || BYTES_OF_256 * BLOCK / 256 % PIECE == 0;
 
-    __device__ __forceinline__ void point(const uint8_t *start) {
-        skew = Aligned ? 0 : skew_of(start);
-        pieces = start - skew;
+    __host__ __device__ static constexpr unsigned code_bytes(unsigned columns) {
+        return columns / MAX(BLOCK, 2) * (MAX(BLOCK, 2) * BYTES_OF_256 / 256);
     }
 
-    // A chunk is too short for memory to read it well, so L2 is asked for its surroundings.
-    __device__ __forceinline__ void fetch(unsigned row_bytes, unsigned chunk, uint8_t *to) const {
-        unsigned own = PIECE * lane_in_row(),
-                 at = (skew + chunk * ChunkBytes) / PIECE * PIECE + own;
-        int left = skew + row_bytes - at;
-#pragma unroll
-        for (int step = 0; step < PIECE * PIECES; step += 4 * PIECE) {
-            uint32_t place = shared_address(to + own) + step;
-            if (step >= left || step + own >= PIECE * PIECES)
-                continue;
-            if constexpr (ReadOnce)
-                asm volatile(
-                    "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(
-                        place),
-                    "l"(pieces + at + step), "l"(evict_first_policy())
-                    : "memory");
-            else
-                asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(place),
-                             "l"(pieces + at + step)
-                             : "memory");
-        }
+    __host__ __device__ static constexpr unsigned scale_bytes(unsigned columns) {
+        return Format == MATRIX_NVFP4     ? columns / NVFP4_GROUP
+               : Format == MATRIX_FP8_ANY ? CEIL_DIV(columns, FP8_TILE) * sizeof(float)
+                                          : 0;
     }
 
-    __device__ __forceinline__ const uint8_t *start_in(const uint8_t *copy, unsigned chunk) const {
-        return copy + (skew + chunk * ChunkBytes) % PIECE;
-    }
-};
-
-// A chunk has at least `Least` columns, and more where that takes too few bytes.
-template <matrix_format Format, int Least, bool ReadOnce>
-struct weight_row {
-    static constexpr int BLOCK = columns_of_block(Format);
-    static constexpr int CHUNK = bytes_of_256(Format) < 256   ? 256
-                                 : bytes_of_256(Format) < 512 ? 128
-                                                              : Least;
-    static constexpr int CODE_BYTES = bytes_of_256(Format) * CHUNK / 256;
-    static constexpr bool ALIGNED = BLOCK == 1 || CODE_BYTES * BLOCK / CHUNK % PIECE == 0;
-    static constexpr bool SCALED = Format == MATRIX_NVFP4 || Format == MATRIX_FP8_ANY;
-    static constexpr int SCALE_BYTES = Format == MATRIX_NVFP4 ? CHUNK / NVFP4_GROUP : sizeof(float);
-    using code_row = byte_row<CODE_BYTES, ALIGNED, ReadOnce>;
-    using scale_row = byte_row<SCALE_BYTES, false, ReadOnce>;
-    // An odd number of pieces puts a tile's rows in different banks.
-    static constexpr int STRIDE = PIECE * ((code_row::PIECES + SCALED * scale_row::PIECES) | 1);
-    static_assert(Format != MATRIX_FP8_ANY || CHUNK == FP8_TILE);
-
-    code_row codes;
-    scale_row scales;
-
-    __device__ __forceinline__ static unsigned bytes_of(unsigned columns) {
-        constexpr unsigned UNIT = MAX(BLOCK, 2);
-        return columns / UNIT * (UNIT * CODE_BYTES / CHUNK);
+    __device__ __forceinline__ static const uint8_t *codes_of(const matrix &weight, size_t row) {
+        return static_cast<const uint8_t *>(weight.data) + row * code_bytes(weight.cols);
     }
 
-    __device__ __forceinline__ static unsigned scale_bytes_of(unsigned columns) {
-        return Format == MATRIX_NVFP4 ? columns / NVFP4_GROUP
-                                      : CEIL_DIV(columns, FP8_TILE) * sizeof(float);
+    __device__ __forceinline__ static const uint8_t *scales_of(const matrix &weight, size_t row) {
+        return Format == MATRIX_NVFP4 ? weight.scales + NVFP4_HEAD + row * scale_bytes(weight.cols)
+                                      : weight.scales + row / FP8_TILE * scale_bytes(weight.cols);
     }
 
-    // Rows past the end of the matrix repeat its last one.
-    __device__ __forceinline__ void point(const matrix &weight, int wanted) {
-        size_t row = (size_t)min(wanted, weight.rows - 1);
-        codes.point(static_cast<const uint8_t *>(weight.data) + row * bytes_of(weight.cols));
+    // The run that is `column` columns after those of the codes and the scales.
+    __device__ __forceinline__ static void decode(const uint8_t *codes, const uint8_t *scales,
+                                                  unsigned column, run_pairs &pairs) {
+        const uint8_t *own = codes + code_bytes(column);
         if constexpr (Format == MATRIX_NVFP4)
-            scales.point(weight.scales + NVFP4_HEAD + row * scale_bytes_of(weight.cols));
-        if constexpr (Format == MATRIX_FP8_ANY)
-            scales.point(weight.scales + row / FP8_TILE * scale_bytes_of(weight.cols));
-    }
-
-    __device__ __forceinline__ void fetch(int cols, int chunk, uint8_t *to) const {
-        codes.fetch(bytes_of(cols), chunk, to);
-        if constexpr (SCALED)
-            scales.fetch(scale_bytes_of(cols), chunk, to + PIECE * code_row::PIECES);
-    }
-
-    // The run that starts at this column of the chunk.
-    __device__ __forceinline__ void decode(const uint8_t *staged, int chunk, unsigned column,
-                                           run_pairs &pairs) const {
-        const uint8_t *own = codes.start_in(staged, chunk) + bytes_of(column);
-        if constexpr (SCALED) {
-            const uint8_t *scale = scales.start_in(staged + PIECE * code_row::PIECES, chunk);
-            if constexpr (Format == MATRIX_NVFP4)
-                decode_nvfp4(own, scale[column / NVFP4_GROUP], pairs);
-            else
-                decode_fp8(own, *reinterpret_cast<const float *>(scale), pairs);
-        } else if constexpr (BLOCK == 1) {
+            decode_nvfp4(own, scales[column / NVFP4_GROUP], pairs);
+        else if constexpr (Format == MATRIX_FP8_ANY)
+            decode_fp8(own, reinterpret_cast<const float *>(scales)[column / FP8_TILE], pairs);
+        else if constexpr (BLOCK == 1)
             decode_halves<Format>(own, pairs);
-        } else if constexpr (Format == MATRIX_Q2_0) {
+        else if constexpr (Format == MATRIX_Q2_0)
             decode_q2_0(own, column % BLOCK, pairs);
-        } else {
+        else
             decode_block<Format, ALIGNED>(own, column % BLOCK, pairs);
-        }
     }
 };
 

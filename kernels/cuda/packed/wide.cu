@@ -54,18 +54,20 @@ __global__ void __launch_bounds__(THREADS) interleave_kernel(tensor input, tenso
             pair(0), pair(1), pair(2), pair(3)};
 }
 
-// A thread copies one piece of an input in each unit. Past the party's end they repeat its last.
+// A thread copies one piece of an input in each unit. Inputs past the party's end are left as they
+// are: no stored sum has a part in them.
 struct panel_copier {
     const uint4 *input;
     unsigned pieces[UNITS];
     uint32_t place;
-    int units;
+    int units, left; // of the inputs, from the thread's first on
 
     __device__ __forceinline__ panel_copier(const wide_job &own, const block_memory &memory) {
         int first = threadIdx.x / PANEL_PIECES, piece = threadIdx.x % PANEL_PIECES;
         input = static_cast<const uint4 *>(own.input.data);
         place = shared_address(&memory.stages.panels[0][first][piece ^ first % PANEL_PIECES]);
         units = uniform(CEIL_DIV(own.count, INPUT_UNIT));
+        left = own.count - first;
 #pragma unroll
         for (int i = 0; i < UNITS; i++)
             pieces[i] = own.input_row(min(first + i * INPUT_UNIT, own.count - 1)) + piece;
@@ -74,9 +76,46 @@ struct panel_copier {
     __device__ __forceinline__ void fetch(int panel, int slot) const {
 #pragma unroll
         for (int i = 0; i < UNITS; i++)
-            if (i < units)
+            if (i * INPUT_UNIT < left)
                 copy_async<PIECE>(place + (slot * UNITS + i) * THREADS * PIECE,
                                   input + (pieces[i] + panel * PANEL_PIECES));
+    }
+};
+
+// A warp's rows of codes or of scales, on their way through shared memory a chunk at a time. Each
+// line that a copy touches holds one of L1's few lines until it lands, so neighbouring lanes copy
+// all of a row's chunk at once: the whole pieces that hold it.
+template <int ChunkBytes, bool Aligned>
+struct chunked_rows {
+    static constexpr int PIECES = CEIL_DIV(ChunkBytes + (Aligned ? 0 : PIECE - 2), PIECE);
+    const uint8_t *pieces;
+    unsigned skew, row_bytes, last_row; // later rows repeat the last
+
+    __device__ __forceinline__ chunked_rows(const uint8_t *first, unsigned row_bytes, int last_row)
+        : pieces(first - skew_of(first)), skew(Aligned ? 0 : skew_of(first)), row_bytes(row_bytes),
+          last_row(last_row) {}
+
+    // A chunk is too short for memory to read it well, so L2 is asked for its surroundings.
+    __device__ __forceinline__ void fetch(unsigned chunk, uint32_t to, int stride) const {
+        constexpr int LANES = PIECES > 8 ? 16 : PIECES > 2 ? 8 : 2;
+        unsigned lane = threadIdx.x % WARP, own = PIECE * (lane % LANES);
+#pragma unroll
+        for (unsigned first = 0; first < TILE_ROWS; first += WARP / LANES) {
+            unsigned row = first + lane / LANES, start = skew + row * row_bytes;
+            unsigned at = (start + chunk * ChunkBytes) / PIECE * PIECE + own;
+            if (own < PIECE * PIECES && at < start + row_bytes && row <= last_row)
+                asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(
+                                 to + row * stride + own),
+                             "l"(pieces + at)
+                             : "memory");
+        }
+    }
+
+    __device__ __forceinline__ const uint8_t *row_in(const uint8_t *copy, int stride, unsigned row,
+                                                     unsigned chunk) const {
+        row = min(row, last_row);
+        return copy + row * stride +
+               (Aligned ? 0 : (skew + row * row_bytes + chunk * ChunkBytes) % PIECE);
     }
 };
 
@@ -94,18 +133,28 @@ __device__ __forceinline__ void multiply_panel(lane_sums &sums, uint4 (&weights)
 template <matrix_format Format>
 __device__ __forceinline__ void multiply(const panel_copier &inputs, const matrix &weight,
                                          int first_row, block_memory &memory, lane_sums &sums) {
-    using row = weight_row<Format, PANEL_COLUMNS, false>;
-    constexpr unsigned CHUNK_PANELS = row::CHUNK / PANEL_COLUMNS;
+    using layout = row_layout<Format>;
+    constexpr unsigned CHUNK = layout::BYTES_OF_256 < 256   ? 256
+                               : layout::BYTES_OF_256 < 512 ? 128
+                                                            : 64;
+    constexpr unsigned CHUNK_PANELS = CHUNK / PANEL_COLUMNS;
     constexpr unsigned STAGES = CHUNK_PANELS >= AHEAD ? 2 : PANEL_SLOTS;
-    constexpr int HALF_BYTES = TILE_ROWS / 2 * row::STRIDE;
-    static_assert(STAGES * row::STRIDE <= ROW_BYTES);
+    constexpr bool SCALED = layout::scale_bytes(CHUNK) > 0;
     int cols = uniform(weight.cols), panels = CEIL_DIV(cols, PANEL_COLUMNS);
-    row low, high;
-    low.point(weight, first_row + row_in_tile());
-    high.point(weight, first_row + row_in_tile() + TILE_ROWS / 2);
-    uint8_t *ring = memory.stages.weights + threadIdx.x / WARP * TILE_ROWS * ROW_BYTES +
-                    row_in_tile() * row::STRIDE;
-    auto staged = [&](unsigned chunk) { return ring + chunk % STAGES * 2 * HALF_BYTES; };
+    first_row = min(first_row, (weight.rows - 1) / TILE_ROWS * TILE_ROWS);
+    int last_row = weight.rows - 1 - first_row;
+    chunked_rows<layout::code_bytes(CHUNK), layout::ALIGNED> codes(
+        layout::codes_of(weight, first_row), layout::code_bytes(cols), last_row);
+    // A warp's rows of FP8 have the same scales.
+    chunked_rows<layout::scale_bytes(CHUNK), false> scales(layout::scales_of(weight, first_row),
+                                                           layout::scale_bytes(cols),
+                                                           Format == MATRIX_NVFP4 ? last_row : 0);
+    // An odd number of pieces puts a tile's rows in different banks.
+    constexpr int SCALES_AT = PIECE * decltype(codes)::PIECES;
+    constexpr int STRIDE = (SCALES_AT + SCALED * PIECE * decltype(scales)::PIECES) | PIECE;
+    static_assert(STAGES * STRIDE <= ROW_BYTES && (Format != MATRIX_FP8_ANY || CHUNK == FP8_TILE));
+    const uint8_t *ring = memory.stages.weights + threadIdx.x / WARP * TILE_ROWS * ROW_BYTES;
+    auto staged = [&](unsigned chunk) { return ring + chunk % STAGES * TILE_ROWS * STRIDE; };
 #pragma unroll 1
     for (int panel = -AHEAD; panel < panels; panel++) {
         // This panel has arrived, and nobody still reads the one before, whose slot is next.
@@ -115,8 +164,9 @@ __device__ __forceinline__ void multiply(const panel_copier &inputs, const matri
         if (unsigned next = panel + AHEAD, chunk = next / CHUNK_PANELS; next < panels) {
             inputs.fetch(next, next % PANEL_SLOTS);
             if (next % CHUNK_PANELS == 0) {
-                low.fetch(cols, chunk, staged(chunk));
-                high.fetch(cols, chunk, staged(chunk) + HALF_BYTES);
+                codes.fetch(chunk, shared_address(staged(chunk)), STRIDE);
+                if constexpr (SCALED)
+                    scales.fetch(chunk, shared_address(staged(chunk)) + SCALES_AT, STRIDE);
             }
         }
         commit_copies();
@@ -126,9 +176,14 @@ __device__ __forceinline__ void multiply(const panel_copier &inputs, const matri
         unsigned column = panel * PANEL_COLUMNS + lane_in_row() * RUN_COLUMNS;
         unsigned chunk = panel / CHUNK_PANELS;
         run_pairs lows = {}, highs = {};
+        auto decode = [&](int row, run_pairs &pairs) {
+            layout::decode(codes.row_in(staged(chunk), STRIDE, row, chunk),
+                           scales.row_in(staged(chunk) + SCALES_AT, STRIDE, row, chunk),
+                           column % CHUNK, pairs);
+        };
         if (column < cols) {
-            low.decode(staged(chunk), chunk, column % row::CHUNK, lows);
-            high.decode(staged(chunk) + HALF_BYTES, chunk, column % row::CHUNK, highs);
+            decode(row_in_tile(), lows);
+            decode(row_in_tile() + TILE_ROWS / 2, highs);
         }
         __syncwarp();
         uint4 weights[4];
@@ -242,7 +297,8 @@ void interleave(device *dev, int count, tensor input, tensor interleaved) {
 
 void launch_wide(device *dev, const work &all, work_size size) {
     int block_rows = all.gated ? HALF_ROWS : WIDE_ROWS;
-    launch(dev, wide_kernel, {grid_of(all, size, block_rows), THREADS, sizeof(block_memory)}, all,
+    launch(dev, wide_kernel,
+           {grid_of(all, size, block_rows, block_rows), THREADS, sizeof(block_memory)}, all,
            block_rows);
 }
 

@@ -9,9 +9,9 @@
 
 namespace packed {
 
-constexpr int NARROW_INPUTS = 16, WIDE_INPUTS = 128; // of a party
-constexpr int WIDE_ROWS = 128;                       // of weights, in a block
-constexpr int PANEL_COLUMNS = 64;                    // of the wide kernel's inputs
+constexpr int NARROW_INPUTS = 8, WIDE_INPUTS = 128; // of a party
+constexpr int WIDE_ROWS = 128;                      // of weights, in a block
+constexpr int PANEL_COLUMNS = 64;                   // of the wide kernel's inputs
 
 struct work {
     int count; // input rows
@@ -32,9 +32,9 @@ struct work {
     float *letters;
 };
 
-// What only the host knows of the routed matrices, and the most columns of any matrix.
+// What only the host knows of the routed matrices.
 struct work_size {
-    int routed_rows, routed_parties, cols;
+    int routed_rows, routed_cols, routed_parties;
 };
 
 void launch_narrow(device *dev, const work &all, work_size size);
@@ -54,8 +54,8 @@ static inline int dense_blocks(const work &all, int block_rows) {
     return blocks;
 }
 
-static inline dim3 grid_of(const work &all, work_size size, int block_rows) {
-    return dim3(MAX(dense_blocks(all, block_rows), CEIL_DIV(size.routed_rows, block_rows)),
+static inline dim3 grid_of(const work &all, work_size size, int dense_rows, int routed_rows) {
+    return dim3(MAX(dense_blocks(all, dense_rows), CEIL_DIV(size.routed_rows, routed_rows)),
                 all.dense_parties + size.routed_parties);
 }
 

@@ -145,6 +145,10 @@ KERNEL_CASES(delta_net) {
     add_delta_net(CHECKED,
                   (delta_case){&checked[2], ELEMENT_BF16, {2, 4, 128, 128}, .has_options = true});
 
+    // More chunks than stages, and two runs for one block.
+    static const batch_plan prompts = {"prompts", .runs = {{30, 335}, {0, 70}}};
+    add_delta_net(CHECKED, (delta_case){&prompts, ELEMENT_BF16, .shape = real});
+
     static const batch_plan timed[] = {
         {"1x1", .runs = {{4095, 1}}},
         {"1x4", .runs = {{4095, 4}}},

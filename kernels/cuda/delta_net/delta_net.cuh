@@ -13,19 +13,28 @@ static inline bool is_tuned(const delta_net_args &args) {
 bool can_chunk(const delta_net_args &args);
 void run_chunks(device *dev, const delta_net_args &args);
 
-// visit(index, row) for each of the block's `span` rows that is_wanted(row). The block stays
-// together, since every warp finds the same rows.
+// The rows that a block looks at.
+struct row_range {
+    int first, end, stride;
+
+    // Sequences start at few rows, which are often adjacent, so the grid's y takes rows in turn.
+    __device__ static row_range dealt(const batch &rows) {
+        return {(int)blockIdx.y, rows.count, (int)gridDim.y};
+    }
+};
+
+// visit(index, row) for each row that is_wanted(row). The block stays together, since every warp
+// finds the same rows.
 template <typename Test, typename Visit>
-__device__ __forceinline__ void for_each_row(const batch &rows, int span, Test is_wanted,
+__device__ __forceinline__ void for_each_row(const batch &rows, row_range range, Test is_wanted,
                                              Visit visit) {
-    int end = min(rows.count, (int)(blockIdx.y + 1) * span);
-    for (int first = blockIdx.y * span; first < end; first += WARP) {
-        int own = first + threadIdx.x % WARP;
-        batch_row row = own < end ? load_row(rows, own) : batch_row{-1, 0, 0, 0};
+    for (int first = range.first; first < range.end; first += WARP * range.stride) {
+        int own = first + threadIdx.x % WARP * range.stride;
+        batch_row row = own < range.end ? load_row(rows, own) : batch_row{-1, 0, 0, 0};
 #pragma unroll 1
         for (unsigned found = __ballot_sync(ALL_LANES, row.position >= 0 && is_wanted(row)); found;
              found &= found - 1) {
-            int index = first + __ffs(found) - 1;
+            int index = first + (__ffs(found) - 1) * range.stride;
             visit(index, load_row(rows, index));
         }
     }

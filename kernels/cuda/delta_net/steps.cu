@@ -285,16 +285,16 @@ __device__ void run_head(const delta_net_args &args, workspace &space, int index
         *state.settled = target;
 }
 
-// Grid: halves of value heads, then spans of rows.
+// Grid: halves of value heads, then blocks that share the rows.
 template <bool Tuned>
 __global__ void __launch_bounds__(THREADS, Tuned ? 4 : 2)
-    step_heads(const __grid_constant__ delta_net_args args, int span, bool is_leading) {
+    step_heads(const __grid_constant__ delta_net_args args, bool is_leading) {
     __shared__ workspace space;
     start_next();
     if (args.batch.max_run > RING_SLACK)
         wait_for_inputs();
     for_each_row(
-        args.batch, span,
+        args.batch, row_range::dealt(args.batch),
         [&](batch_row row) {
             return is_leading
                        ? !row.back && row.ahead >= RING_SLACK
@@ -313,14 +313,14 @@ __global__ void __launch_bounds__(THREADS, Tuned ? 4 : 2)
 void cuda_delta_net(device *dev, const delta_net_args *args) {
     bool has_leading_rows = args->batch.max_run > RING_SLACK;
     // Most of a prompt's rows start no work, and a block for each would take longer than the rest.
-    int span = has_leading_rows ? WARP : 1;
-    launch_shape shape = {
-        dim3(HALVES * args->shape.key_heads * args->shape.group, CEIL_DIV(args->batch.count, span)),
-        THREADS, 0, HALVES};
+    constexpr int PROMPT_BLOCKS = 17;
+    int blocks = has_leading_rows ? MIN(args->batch.count, PROMPT_BLOCKS) : args->batch.count;
+    launch_shape shape = {dim3(HALVES * args->shape.key_heads * args->shape.group, blocks), THREADS,
+                          0, HALVES};
     auto *kernel = is_tuned(*args) ? step_heads<true> : step_heads<false>;
     if (has_leading_rows && can_chunk(*args))
         run_chunks(dev, *args);
     else if (has_leading_rows)
-        launch(dev, kernel, shape, *args, span, true);
-    launch(dev, kernel, shape, *args, span, false);
+        launch(dev, kernel, shape, *args, true);
+    launch(dev, kernel, shape, *args, false);
 }

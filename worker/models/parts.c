@@ -50,10 +50,6 @@ int32_t *picks_of_drafter(int32_t *picks, const model *owner, int run) {
     return picks + drafter_picks(owner, run);
 }
 
-uint32_t *load_of_layer(const model *owner, int layer) {
-    return owner->expert_load + (size_t)layer * owner->expert_count;
-}
-
 void declare_expert(weight_plan *weights, expert *target, const expert_spec *spec, slice share,
                     const char *prefix) {
     tensor_spec rising =
@@ -193,10 +189,16 @@ void vocabulary_logits(const vocabulary *words, const forward_args *step, tensor
                          });
 }
 
-void impose_experts(route_args *route, const forward_args *step, int layer) {
-    if (!step->imposed || !step->imposed[layer].experts)
-        return;
-    route->table = step->imposed[layer].experts;
-    route->table_rows = step->imposed[layer].positions;
-    route->keys = step->batch.positions;
+void route_layer(const model *owner, const forward_args *step, int layer, route_args route) {
+    route.count = step->batch.count;
+    route.positions = step->batch.positions;
+    route.pick_count = owner->expert_picks;
+    if (layer < owner->layer_count)
+        route.load = owner->expert_load + (size_t)layer * owner->expert_count;
+    if (step->imposed && step->imposed[layer].experts) {
+        route.table = step->imposed[layer].experts;
+        route.table_rows = step->imposed[layer].positions;
+        route.keys = step->batch.positions;
+    }
+    op_route(step->dev, &route);
 }

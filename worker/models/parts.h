@@ -23,7 +23,6 @@ void declare_picks(device_arena *buffers, int32_t **picks, const model *owner);
 int32_t *picks_of_layer(int32_t *picks, const model *owner, const forward_args *step, int layer);
 // A drafter's layers run first, and `run` counts them within a step.
 int32_t *picks_of_drafter(int32_t *picks, const model *owner, int run);
-uint32_t *load_of_layer(const model *owner, int layer);
 
 // An expert is three matrices, named PREFIX.gate and so on; `share` is of its hidden width.
 typedef struct expert_spec {
@@ -68,8 +67,9 @@ void vocabulary_keep_embedding(vocabulary *words, weight_plan *weights);
 void vocabulary_embed(const vocabulary *words, const forward_args *step, tensor output);
 void vocabulary_logits(const vocabulary *words, const forward_args *step, tensor normed);
 
-// Where a reference's picks are imposed on this layer, they replace the router's.
-void impose_experts(route_args *route, const forward_args *step, int layer);
+// op_route for the step's rows and the model's number of picks, which count as load unless the
+// layer is a drafter's. Where a reference's picks are imposed on it, they replace the router's.
+void route_layer(const model *owner, const forward_args *step, int layer, route_args route);
 
 // The families. Each reads its config and gives a model; the caller looks at the reader's status,
 // and reads on from the object that the family has left it at.

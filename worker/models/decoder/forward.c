@@ -68,23 +68,15 @@ static void begin_feed_forward(const decoder *self, const forward_args *step, in
     add_norm_args norm = norm_with(self, step, layer->ffn_gain);
     op_add_norm(step->dev, &norm);
     int32_t *picks = picks_of_layer(buffers->picks, &self->base, step, index);
-    if (layer->sparse) {
-        route_args route = {
-            .count = step->batch.count,
-            .positions = step->batch.positions,
-            .input = buffers->normed,
-            .gate = layer->router,
-            .scoring = SCORE_SOFTMAX,
-            .normalise = self->normalise_picks,
-            .scale = 1,
-            .pick_count = self->base.expert_picks,
-            .picks = picks,
-            .weights = buffers->pick_weights,
-            .load = load_of_layer(&self->base, index),
-        };
-        impose_experts(&route, step, index);
-        op_route(step->dev, &route);
-    }
+    if (layer->sparse)
+        route_layer(&self->base, step, index,
+                    (route_args){.input = buffers->normed,
+                                 .gate = layer->router,
+                                 .scoring = SCORE_SOFTMAX,
+                                 .normalise = self->normalise_picks,
+                                 .scale = 1,
+                                 .picks = picks,
+                                 .weights = buffers->pick_weights});
     experts_begin(&layer->routed, step->dev, step->dispatch,
                   (experts_args){
                       .count = step->batch.count,

@@ -152,31 +152,26 @@ static void begin_experts(const deepseek_v4 *self, const forward_args *step, int
     const v4_layer *layer = &self->layers[index];
     const v4_buffers *buffers = &self->buffers;
     route_args route = {
-        .count = step->batch.count,
-        .positions = step->batch.positions,
         .input = buffers->normed,
         .gate = layer->router,
         .bias = layer->router_bias,
         .scoring = SCORE_SQRT_SOFTPLUS,
         .normalise = true,
         .scale = self->route_scale,
-        .pick_count = self->base.expert_picks,
         .table = layer->token_picks,
         .keys = step->batch.tokens,
         .table_rows = self->base.vocab_size,
         .picks = picks,
         .weights = buffers->expert_weights,
-        .load = index < self->base.layer_count ? load_of_layer(&self->base, index) : NULL,
     };
-    impose_experts(&route, step, index);
-    op_route(step->dev, &route);
+    route_layer(&self->base, step, index, route);
     experts_begin(&layer->routed, step->dev, step->dispatch,
                   (experts_args){
                       .count = step->batch.count,
                       .input = buffers->normed,
                       .quantise = !self->base.shard.exact,
                       .limit = self->swiglu_limit,
-                      .pick_count = route.pick_count,
+                      .pick_count = self->base.expert_picks,
                       .picks = route.picks,
                       .weights = route.weights,
                       .shared = layer->shared,

@@ -169,28 +169,23 @@ void qwen4_begin_experts(const qwen4 *self, const forward_args *step, int index,
     const qwen4_layer *layer = &self->layers[index];
     const qwen4_buffers *buffers = &self->buffers;
     route_args route = {
-        .count = step->batch.count,
-        .positions = step->batch.positions,
         .input = buffers->mixed,
         .gate = layer->router,
         .scoring = SCORE_SOFTMAX,
         .normalise = self->normalise_picks,
         .scale = 1,
-        .pick_count = self->base.expert_picks,
         .picks = picks,
         .weights = buffers->expert_weights,
-        .load = index < self->base.layer_count ? load_of_layer(&self->base, index) : NULL,
         .shared_gate = layer->shared_gate,
         .shared_weights = buffers->shared_weights,
     };
-    impose_experts(&route, step, index);
-    op_route(step->dev, &route);
+    route_layer(&self->base, step, index, route);
     experts_begin(&layer->routed, step->dev, step->dispatch,
                   (experts_args){
                       .count = step->batch.count,
                       .input = buffers->mixed,
                       .limit = INFINITY,
-                      .pick_count = route.pick_count,
+                      .pick_count = self->base.expert_picks,
                       .picks = route.picks,
                       .weights = route.weights,
                       .shared = layer->shared,

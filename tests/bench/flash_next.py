@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from bench import kernels, served, tiers
+from bench import kernels, served
 from bench.campaign import Campaign
 from bench.routers import ROUTERS
 from bench.served import K, against_floor, lengths, profiled
@@ -60,18 +60,20 @@ def hybrid(campaign: Campaign) -> None:
     steps = 4 if campaign.small else 32
     prompt, answer = campaign.tokens(4 * K) + 1, 4 * steps if campaign.small else ANSWER
     bench(cluster, "--seed", 4, *lengths(prompt, 1))
-    before = tiers.counts(cluster)
     ms = bench(cluster, "--seed", 4, *lengths(prompt, answer))["gap_ms"]["p50"]
-    hits, fetched, computed, stalled = (tiers.counts(cluster) - before) / answer
     load = ["--seed", 4, *lengths(prompt, 2 * steps)]
     rank, _ = profiled(campaign, cluster, "hybrid", ["--decoding", 1, "--steps", steps], load)
     step = rank["decode"]
-    # A random drafter is wrong, so a round has one new position, and fewer misses than a real one.
+    # A random drafter is mostly wrong, so a round has fewer new positions and misses than a real one.
+    cache = step["tiers"]
     measured = (
         f"{against_floor(ms, rank)}; {step['accepted']:.2f} of {step['drafts']:.2f} drafts right; "
-        f"hit rate {hits / (hits + fetched + computed):.3f}, {1e3 * stalled:.2f} ms of stalls"
+        f"hit rate {cache['hit_rate']:.3f}, {cache['fetched'] + cache['computed']:.0f} misses"
     )
     campaign.note("a round of 4 rows at 4K, Q2_0, mild routers", measured, "≤ 1.4 × floor")
+    # The floor counts a missed expert as if it were on the device.
+    unstalled = step["ms"] - cache["fetching_ms"] - cache["waiting_ms"]
+    campaign.note("that round, stalls on misses apart, with CUPTI", against_floor(unstalled, rank))
     campaign.note("kernels in that round", f"{step['kernels']:.0f}", "≤ 800")
     idle = f"{step['idle_ms'] / step['ms']:.2%} of {step['ms']:.3f} ms, with CUPTI attached"
     campaign.note("GPU idle in that round, stalls on misses apart", idle, "≤ 3%")

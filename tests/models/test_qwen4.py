@@ -211,10 +211,17 @@ def test_a_table_larger_than_the_memory_stays_on_the_disk(tmp_path):
     (large / "table.safetensors").unlink()
 
 
-def test_a_head_of_no_rows_is_refused(folder, tmp_path):
-    sizes = {f"{TABLE}.ngram_heads_vocab_sizes": ("I64", np.zeros(4, "<i8"))}
-    log = failed_start(rewrite(folder, tmp_path / "spoilt", read_tensors(folder) | sizes))
-    assert re.search(r"ngram_heads_vocab_sizes in \S+ holds 0, outside 1 to 512", log)
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [([0, 1, 1, 1], "0, outside 1 to 512"), ([9, 9, 9, 213], "213, outside 1 to 212")],
+)
+def test_a_head_outside_the_table_is_refused(folder, tmp_path, sizes, cause):
+    heads = {
+        f"{TABLE}.ngram_heads_vocab_sizes": ("I64", np.array(sizes, "<i8")),
+        f"{TABLE}.ngram_heads_offsets": ("I64", np.array([0, 100, 200, 300], "<i8")),
+    }
+    log = failed_start(rewrite(folder, tmp_path / "spoilt", read_tensors(folder) | heads))
+    assert re.search(rf"ngram_heads_vocab_sizes in \S+ holds {cause}", log)
 
 
 @pytest.mark.parametrize(

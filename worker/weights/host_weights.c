@@ -38,7 +38,8 @@ typedef struct planned_table {
 
 typedef struct planned_integers {
     size_t tensor;
-    int64_t *values, least, most;
+    int64_t *values;
+    integer_range range;
 } planned_integers;
 
 struct host_weights {
@@ -128,7 +129,7 @@ void weights_host_table(weight_plan *plan, host_table *target, table_spec spec, 
     ARRAY_PUSH(&own_list(plan)->tables, table);
 }
 
-void weights_integers(weight_plan *plan, int64_t *values, int count, int64_t least, int64_t most,
+void weights_integers(weight_plan *plan, int64_t *values, int count, integer_range range,
                       const char *name, ...) {
     char stem[NAME_BYTES];
     va_list arguments;
@@ -142,18 +143,20 @@ void weights_integers(weight_plan *plan, int64_t *values, int count, int64_t lea
         return;
     size_t position = keep_on_host(plan, stem, "");
     plan->tensors.items[position].integers = values;
-    ARRAY_PUSH(&own_list(plan)->integers, (planned_integers){position, values, least, most});
+    ARRAY_PUSH(&own_list(plan)->integers, (planned_integers){position, values, range});
 }
 
 static shoal_status read_integers(const weight_plan *plan, const planned_integers *wanted) {
     const planned_tensor *planned = &plan->tensors.items[wanted->tensor];
     TRY(stored_read(planned->stored, 0, planned->stored->bytes, wanted->values));
-    for (size_t i = 0; i < planned_cells(planned); i++)
-        if (wanted->values[i] < wanted->least || wanted->values[i] > wanted->most)
+    integer_range range = wanted->range;
+    for (size_t i = 0; i < planned_cells(planned); i++) {
+        int64_t value = wanted->values[i], most = range.most - (range.less ? range.less[i] : 0);
+        if (value < range.least || value > most)
             return FAIL(SHOAL_DATA_LOSS,
                         "tensor %s in %s holds %" PRId64 ", outside %" PRId64 " to %" PRId64,
-                        planned->name, planned->stored->file->path, wanted->values[i],
-                        wanted->least, wanted->most);
+                        planned->name, planned->stored->file->path, value, range.least, most);
+    }
     return SHOAL_OK;
 }
 

@@ -15,10 +15,15 @@ typedef struct table_spec {
 // start if it fits. Random values are each rank's own.
 void weights_host_table(weight_plan *plan, host_table *target, table_spec spec, const char *name);
 
-// NAME, a vector of I64. Loading checks that each value is from `least` to `most`. Random weights
-// keep the values given.
-void weights_integers(weight_plan *plan, int64_t *values, int count, int64_t least, int64_t most,
-                      const char *name, ...) PRINTF_LIKE(6);
+typedef struct integer_range {
+    int64_t least, most;
+    const int64_t *less; // if set, a vector that is listed earlier, and lowers each value's `most`
+} integer_range;
+
+// NAME, a vector of I64. Loading checks that each value is in the range. Random weights keep the
+// values given.
+void weights_integers(weight_plan *plan, int64_t *values, int count, integer_range range,
+                      const char *name, ...) PRINTF_LIKE(5);
 
 // For the loader.
 shoal_status host_weights_load(weight_plan *plan);

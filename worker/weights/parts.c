@@ -93,8 +93,9 @@ shoal_status part_read_decoding(const planned_tensor *planned, const weight_part
                                  row_bytes, row);
         size_t column = part->decoded.first + cell % cols;
         if (status == SHOAL_OK)
-            ((float *)to)[cell - begin] = block_load(format, row + format_bytes(format, column),
-                                                     (int)column % block_columns(format));
+            element_store(to, part->placed == FILL_BF16 ? ELEMENT_BF16 : ELEMENT_F32, cell - begin,
+                          block_load(format, row + format_bytes(format, column),
+                                     (int)column % block_columns(format)));
     }
     free(row);
     return status;

@@ -36,7 +36,7 @@ struct weight_part {
     fill_kind placed;  // what the cells are on the device
     size_t offset;     // in the plan's memory
     part_reader *read; // NULL is part_read_cells
-    slice decoded;     // if it has a count: these of the blocks' columns are placed, as float32
+    slice decoded;     // if it has a count: these of the blocks' columns are placed, as floats
     float added;       // to each cell, which is then float32
 };
 

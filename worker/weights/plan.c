@@ -80,7 +80,8 @@ typedef struct declaration {
     tensor_spec spec;
     int limit;
     bool as_float; // it is placed as float32
-    slice scope;   // equal slices share their memory only if this is equal too
+    bool as_bf16;
+    slice scope; // equal slices share their memory only if this is equal too
 } declaration;
 
 weight_plan *weights_over(const checkpoint *source) {
@@ -251,9 +252,9 @@ static shoal_status cut_part(const weight_plan *plan, const declaration *wanted,
     int whole_cols = (int)CEIL_DIV((int64_t)cols, cell->cols) * cell->cells;
     part->block = across ? (cell_block){0, whole_rows, first * cell->cells, count * cell->cells}
                          : (cell_block){first, count, 0, whole_cols};
-    if (may_decode && (is_ragged || wanted->as_float)) {
+    if (may_decode && (is_ragged || wanted->as_float || wanted->as_bf16)) {
         part->decoded = across ? cut : (slice){SLICE_COLUMNS, 0, cols};
-        part->placed = FILL_F32;
+        part->placed = wanted->as_bf16 ? FILL_BF16 : FILL_F32;
         part->read = part_read_decoding;
     }
     return SHOAL_OK;
@@ -292,7 +293,7 @@ static fill_kind declare(weight_plan *plan, declaration wanted, void *target) {
     stored_type type = stored ? stored->type : wanted.cell.type;
     if (wanted.as_float && is_float(type))
         part.placed = type == STORED_BF16 ? FILL_WIDENED_BF16 : FILL_F32;
-    else if (part.placed == FILL_BF16 && type != STORED_BF16)
+    else if (part.placed == FILL_BF16 && is_float(type) && type != STORED_BF16)
         part.read = read_as_bf16;
     if (part_cells(&part) && !plan->leaves_to_others)
         add_part(plan, part, wanted.scope, target);
@@ -365,9 +366,13 @@ void weights_matrix(weight_plan *plan, matrix *target, matrix_format format, ten
         .rows = spec.slice.axis == SLICE_ROWS ? spec.slice.count : spec.rows,
         .cols = spec.slice.axis == SLICE_COLUMNS ? spec.slice.count : spec.cols,
     };
+    wanted.as_bf16 = spec.wants_bf16 && !plan->is_exact;
+    if (wanted.as_bf16 && target->format == MATRIX_F16)
+        target->format = MATRIX_BF16;
     wanted.cell = code_cells(target->format);
-    if (declare(plan, wanted, &target->data) == FILL_F32)
-        target->format = MATRIX_F32;
+    fill_kind placed = declare(plan, wanted, &target->data);
+    if (placed == FILL_F32 || placed == FILL_BF16)
+        target->format = placed == FILL_F32 ? MATRIX_F32 : MATRIX_BF16;
     if (format_has_scales(target->format))
         declare_scales(plan, target, wanted);
 }

@@ -31,8 +31,11 @@ typedef struct tensor_spec {
     int rows, cols; // of the whole tensor; cols is 0 for a vector
     slice slice;
     spread random;
-    int stack;   // if not 0, the checkpoint has the rows as [stack][rows / stack][cols]
-    bool bare;   // a matrix is NAME itself, without ".weight"
+    int stack; // if not 0, the checkpoint has the rows as [stack][rows / stack][cols]
+    bool bare; // a matrix is NAME itself, without ".weight"
+    // A matrix whose tuned kernels take only BF16. Unless the plan is kept exact, F16 and ggml's
+    // blocks are rounded to that at load.
+    bool wants_bf16;
     float added; // by weights_floats, to each value of a release's BF16 as it is placed
 } tensor_spec;
 

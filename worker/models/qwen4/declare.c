@@ -56,11 +56,12 @@ void qwen4_declare_gates(const qwen4 *self, weight_plan *weights, stream_gates *
                    "%s.%s.hc_norm.weight", stem, name);
     // Their results are divided by STREAMS.
     tensor_spec down = projection_spec(self->gate_rank, all, WHOLE);
+    tensor_spec up = projection_spec(all, self->gate_rank, WHOLE);
     down.random.deviation *= STREAMS;
+    down.wants_bf16 = up.wants_bf16 = true;
     weights_matrix(weights, &gates->down, MATRIX_BF16, down, "%s.%s.input_mix_weight_down", stem,
                    name);
-    weights_matrix(weights, &gates->up, MATRIX_BF16, projection_spec(all, self->gate_rank, WHOLE),
-                   "%s.%s.input_mix_weight_up", stem, name);
+    weights_matrix(weights, &gates->up, MATRIX_BF16, up, "%s.%s.input_mix_weight_up", stem, name);
     down.rows = STREAMS;
     if (injects)
         weights_matrix(weights, &gates->inject, MATRIX_BF16, down, "%s.%s.block_inject_weight",
@@ -220,13 +221,15 @@ static void declare_attention(qwen4 *self, weight_plan *weights, int index, cons
 static void declare_table(const qwen4 *self, weight_plan *weights, qwen4_ngrams *own,
                           const char *stem) {
     ngram_hashes *hashes = &own->hashes;
-    weights_integers(weights, hashes->multipliers, NGRAM_TOKENS, 0,
-                     INT64_MAX / self->base.vocab_size, "%s.ple.ple_embedding.layer_multipliers",
-                     stem);
-    weights_integers(weights, hashes->sizes, hashes->heads, 1, own->table_rows,
-                     "%s.ple.ple_embedding.ngram_heads_vocab_sizes", stem);
-    weights_integers(weights, hashes->offsets, hashes->heads, 0, own->table_rows - 1,
+    weights_integers(weights, hashes->multipliers, NGRAM_TOKENS,
+                     (integer_range){.most = INT64_MAX / self->base.vocab_size},
+                     "%s.ple.ple_embedding.layer_multipliers", stem);
+    weights_integers(weights, hashes->offsets, hashes->heads,
+                     (integer_range){.most = own->table_rows - 1},
                      "%s.ple.ple_embedding.ngram_heads_offsets", stem);
+    weights_integers(weights, hashes->sizes, hashes->heads,
+                     (integer_range){1, own->table_rows, hashes->offsets},
+                     "%s.ple.ple_embedding.ngram_heads_vocab_sizes", stem);
     char name[NAME_BYTES];
     snprintf(name, sizeof name, "%s.ple.ple_embedding.ngram_embedding", stem);
     table_spec spec = {.rows = own->table_rows,
@@ -264,10 +267,12 @@ static void declare_experts(qwen4 *self, weight_plan *weights, device_arena *buf
                             const char *stem) {
     const model *base = &self->base;
     qwen4_layer *layer = &self->layers[index];
-    weights_matrix(weights, &layer->router, MATRIX_BF16,
-                   projection_spec(base->expert_count, self->width, WHOLE), "%s.mlp.gate", stem);
-    weights_matrix(weights, &layer->shared_gate, MATRIX_BF16,
-                   projection_spec(1, self->width, WHOLE), "%s.mlp.shared_expert_gate", stem);
+    tensor_spec gate = projection_spec(base->expert_count, self->width, WHOLE);
+    gate.wants_bf16 = true;
+    weights_matrix(weights, &layer->router, MATRIX_BF16, gate, "%s.mlp.gate", stem);
+    gate.rows = 1;
+    weights_matrix(weights, &layer->shared_gate, MATRIX_BF16, gate, "%s.mlp.shared_expert_gate",
+                   stem);
     char name[NAME_BYTES];
     expert_spec spec = {MATRIX_BF16, self->width, self->shared_hidden, "gate_proj", "up_proj",
                         "down_proj", false};

@@ -114,6 +114,7 @@ def time_reading(model: Path, threads: int, keep: bool) -> float:
 
 
 def bytes_from_disk() -> int:
+    """By this process, and by the descendants that have ended."""
     return int(re.findall(r"(?m)^read_bytes: (\d+)", Path("/proc/self/io").read_text())[0])
 
 
@@ -124,25 +125,25 @@ def compare_loading(
     and of one for each core."""
     size, starts = sum(path.stat().st_size for path in shards(model)), []
     reading: dict[bool, list[float]] = {False: [], True: []}
-    before = bytes_from_disk()
+    from_disk = []
     for _ in range(campaign.options.rounds):
         for keep, times in reading.items():
             for threads in 1, len(os.sched_getaffinity(0)):
                 if cold:
                     evict(model)
                 times.append(time_reading(model, threads, keep))
-        from_disk = bytes_from_disk() - before
         if cold:
             evict(model)
+        before = bytes_from_disk()
         starts.append(time_start(campaign, model, ranks))
+        from_disk.append(bytes_from_disk() - before)
     loading = max(min(start.load_ended - start.load_began for start in starts), LOG_RESOLUTION)
     dropped, kept = min(reading[False]), min(reading[True])
-    source = "the disk" if cold and from_disk > size else "the page cache"
     campaign.note(
-        f"{label}, {size / 1e9:.2f} GB, tp {ranks}: loading from {source}",
+        f"{label}, {size / 1e9:.2f} GB, tp {ranks}, {'evicted' if cold else 'cached'}: loading",
         f"{size / loading / 1e9:.2f} GB/s: {dropped / loading:.0%} of reading "
         f"({size / dropped / 1e9:.2f}), {kept / loading:.0%} of reading into fresh memory "
-        f"({size / kept / 1e9:.2f})",
+        f"({size / kept / 1e9:.2f}); the disk gave {min(from_disk) / size:.2f} × the files",
         "≥ 80% of reading",
     )
     return starts

@@ -38,7 +38,7 @@ static void announce(const settings *values) {
            "  eval \"$(%s env%s)\"    # sets OPENAI_BASE_URL and OPENAI_API_KEY\n"
            "  curl \"$OPENAI_BASE_URL/%s\" -H \"Authorization: Bearer "
            "$OPENAI_API_KEY\" \\\n"
-           "    --json '%s'\n\n"
+           "    -d '%s'\n\n"
            "The status page is at %s/, and takes the same key.\n"
            "%s lets open requests finish, and then stops the cluster.\n\n",
            values->served_name, access.http, shoal,

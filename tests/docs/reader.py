@@ -122,6 +122,9 @@ class Reader:
                 self._has_job = True
                 self._await_cluster(None)
 
+    def servers_output(self) -> str:
+        return "".join(server.output() for server in self._background)
+
     def stop_servers(self) -> None:
         while self._background:
             last = self._background.pop()

@@ -6,7 +6,7 @@ import re
 import shutil
 
 import pytest
-from manual import PAGES, commands_in, text_of
+from manual import PAGES, commands_in, split_commands, text_of
 from reader import check_out, reading
 
 from harness import LONG, ROOT
@@ -55,7 +55,7 @@ VARIABLES = {
 }
 TRAINED = "running.md", "verify.md"  # MODEL is SmolLM2 there
 BENCHMARKS = "performance.md"  # a test for each command
-QUICK = "http-api.md", "security.md", "agents.md", "planning.md"
+QUICK = "http-api.md", "security.md", "agents.md"
 
 
 def is_run(command):
@@ -97,6 +97,17 @@ def test_the_commands_of(page, commands, tmp_path):
     follow(page, [command for command in commands if has_what_it_needs(command)], tmp_path)
     if left_out := [command for command in commands if not has_what_it_needs(command)]:
         pytest.skip(f"the rest ran, but this host lacks what these need: {left_out}")
+
+
+def test_the_commands_that_a_start_prints(tmp_path):
+    check_out(tmp_path / "home", built=True)
+    with reading(tmp_path / "home", {"SHOAL_MAX_CONTEXT": "64"}, None) as reader:
+        reader.type("shoal serve MODEL")
+        printed = "\n".join(re.findall(r"(?m)^  (.*)", reader.servers_output()))
+        chat, variables, request = split_commands(printed)
+        assert "--json" not in request, "the curl of Enterprise Linux 8 and 9 lacks it"
+        for command in chat, variables, f"{request} | grep chat.completion":
+            reader.type(command)
 
 
 def test_a_new_command_is_found_and_run(tmp_path):

@@ -47,37 +47,60 @@ static __device__ __forceinline__ void post_logits(const route_args &args, float
     }
 }
 
-// One warp; lane k gets the k-th best. Keys are above 0, which marks what is taken or absent.
-template <int PerLane>
-static __device__ __forceinline__ int best_keys(const uint32_t *keys, int count) {
-    int lane = threadIdx.x, pick = 0;
-    uint32_t own[PerLane];
+// Leaves the ids of the `count` largest keys in `best`, in order. A thread's i-th key is that of id
+// i * THREADS + its number, and 0 if there is no such expert. Only those are compared that reach
+// the count-th largest of MAX_PICKS groups' peaks.
+template <int PerThread>
+static __device__ __forceinline__ void rank_keys(const uint32_t (&keys)[PerThread], int count,
+                                                 int *best) {
+    constexpr int GROUP = THREADS / MAX_PICKS;
+    __shared__ __align__(16) uint32_t peaks[MAX_PICKS];
+    __shared__ uint64_t contenders[PerThread * THREADS];
+    __shared__ int listed;
+    uint32_t peak = 0;
 #pragma unroll
-    for (int i = 0; i < PerLane; i++)
-        own[i] = keys[i * WARP + lane];
-    for (int k = 0; k < count; k++) {
-        uint32_t peak = 0, id = UINT32_MAX;
+    for (uint32_t key : keys)
+        peak = max(peak, key);
 #pragma unroll
-        for (int i = 0; i < PerLane; i++)
-            peak = max(peak, own[i]);
-        peak = __reduce_max_sync(ALL_LANES, peak);
+    for (int step = GROUP / 2; step > 0; step /= 2)
+        peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, step));
+    if (threadIdx.x % GROUP == 0)
+        peaks[threadIdx.x / GROUP] = peak;
+    if (threadIdx.x == 0)
+        listed = 0;
+    __syncthreads();
+    uint32_t own = peaks[threadIdx.x % MAX_PICKS];
+    int reaching = 0;
 #pragma unroll
-        for (int i = 0; i < PerLane; i++)
-            id = min(id, own[i] == peak ? i * WARP + lane : UINT32_MAX);
-        id = __reduce_min_sync(ALL_LANES, id);
+    for (uint32_t other : peaks)
+        reaching += other >= own;
+    uint32_t least = __reduce_max_sync(ALL_LANES, reaching >= count ? max(own, 1u) : 1);
+    int contending = 0;
 #pragma unroll
-        for (int i = 0; i < PerLane; i++)
-            own[i] = i * WARP + lane == id ? 0 : own[i];
-        pick = lane == k ? id : pick;
+    for (uint32_t key : keys)
+        contending += key >= least;
+    int place = contending ? atomicAdd(&listed, contending) : 0;
+#pragma unroll
+    for (int i = 0; i < PerThread; i++)
+        if (keys[i] >= least)
+            contenders[place++] = (uint64_t)keys[i] << 32 | ~(i * THREADS + threadIdx.x);
+    __syncthreads();
+    for (int i = threadIdx.x, all = listed; i < all; i += THREADS) {
+        uint64_t contender = contenders[i];
+        int rank = 0;
+#pragma unroll 8
+        for (int other = 0; other < all; other++)
+            rank += contenders[other] > contender;
+        if (rank < count)
+            best[rank] = ~(uint32_t)contender;
     }
-    return pick;
 }
 
 template <int PerThread, bool Mailed>
 static __device__ __forceinline__ void pick_experts(const route_args &args, int row,
                                                     float *logits) {
     __shared__ float scores[PerThread * THREADS], peaks[THREADS / WARP];
-    __shared__ uint32_t keys[PerThread * THREADS];
+    __shared__ int best[MAX_PICKS];
     int experts = args.gate.rows, lane = threadIdx.x % WARP;
     float bias[PerThread], score[PerThread];
 #pragma unroll
@@ -122,19 +145,22 @@ static __device__ __forceinline__ void pick_experts(const route_args &args, int 
         for (float &value : score)
             value = sqrtf(value > 20 ? value : log1pf(expf(value)));
     }
+    uint32_t keys[PerThread];
 #pragma unroll
     for (int i = 0; i < PerThread; i++) {
         int id = i * THREADS + threadIdx.x;
         scores[id] = score[i] / divisor;
-        keys[id] = id < experts ? max(ordered_key(scores[id] + bias[i]), 1u) : 0;
+        keys[i] = id < experts ? max(ordered_key(scores[id] + bias[i]), 1u) : 0;
     }
+    if (!args.table)
+        rank_keys(keys, args.pick_count, best);
     __syncthreads();
     if (threadIdx.x >= WARP)
         return;
 
     bool picking = lane < args.pick_count && !padding;
-    if (!args.table)
-        pick = best_keys<PerThread * THREADS / WARP>(keys, args.pick_count);
+    if (!args.table && lane < args.pick_count)
+        pick = best[lane];
     float weight = picking ? scores[pick] : 0;
     if (args.normalise)
         weight /= warp_sum<MAX_PICKS>(weight) + 1e-20f;

@@ -64,7 +64,7 @@ def hybrid(campaign: Campaign) -> None:
     load = ["--seed", 4, *lengths(prompt, 2 * steps)]
     rank, _ = profiled(campaign, cluster, "hybrid", ["--decoding", 1, "--steps", steps], load)
     step = rank["decode"]
-    # A random drafter is mostly wrong, so a round has fewer new positions and misses than a real one.
+    # A random drafter is mostly wrong, so a round has fewer misses than a real one.
     cache = step["tiers"]
     measured = (
         f"{against_floor(ms, rank)}; {step['accepted']:.2f} of {step['drafts']:.2f} drafts right; "

@@ -221,22 +221,26 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
                  int group) {
     __shared__ workspace space;
     start_next();
-    wait_for_inputs();
     int row = blockIdx.x, first_tile = blockIdx.z * splits.tiles_each;
-    batch_row own = args.batch.rows[row];
+    batch_row own = load_row(args.batch, row);
     int tiles = min(tiles_of(args, own.position) - first_tile, splits.tiles_each);
+    wait_for_inputs();
     if (tiles <= 0)
         return;
 #pragma unroll
     for (int first = 0; first < HEADS * DIM / 8; first += THREADS) {
         int piece = first + threadIdx.x, head = piece / (DIM / 8), at = piece % (DIM / 8);
-        size_t start = (size_t)row * args.queries.width + (blockIdx.y * group + head) * 2 * DIM;
-        space.queries[at / 4][head / 8][head % 8 * 4 + at % 4] =
-            head < group ? static_cast<const uint4 *>(args.queries.data)[start / 8 + at] : uint4{};
+        size_t start = (size_t)row * args.queries.width +
+                       (blockIdx.y * group + min(head, group - 1)) * 2 * DIM;
+        copy_async_or_zero(shared_address(&space.queries[at / 4][head / 8][head % 8 * 4 + at % 4]),
+                           static_cast<const uint4 *>(args.queries.data) + start / 8 + at,
+                           head < group);
     }
+    commit_copies();
 #pragma unroll 4
     for (int i = threadIdx.x; i < tiles * TILE; i += THREADS)
         space.lines[i] = seen_line(args, row, own, blockIdx.y, first_tile * TILE + i);
+    wait_for_copies<0>();
     __syncthreads();
 
     running_attention running;
@@ -257,14 +261,18 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 }
 
 // Grid: rows, then heads. Four lanes, eight apart, share the splits of four elements.
-__global__ void __launch_bounds__(DIM)
+__global__ void __launch_bounds__(DIM, 4)
     merge_tuned(const __grid_constant__ block_attention_args args, token_splits splits) {
     constexpr int EACH = CEIL_DIV(MOST_TILES, 4);
     start_next();
-    wait_for_inputs();
     int row = blockIdx.x, lane = threadIdx.x % WARP;
     int column = threadIdx.x / WARP * WARP + lane % 8 * 4;
-    int used = CEIL_DIV(tiles_of(args, args.batch.rows[row].position), splits.tiles_each);
+    int used = CEIL_DIV(tiles_of(args, load_row(args.batch, row).position), splits.tiles_each);
+    settle(used);
+    wait_for_inputs();
+    uint2 gates = static_cast<const uint2 *>(
+        args.queries
+            .data)[((size_t)row * args.queries.width + (2 * blockIdx.y + 1) * DIM + column) / 4];
     size_t first = ((size_t)row * gridDim.y + blockIdx.y) * splits.count;
     float weights[EACH], peak = NO_LOGIT, total = 0;
     float4 parts[EACH], sum = {};
@@ -274,8 +282,10 @@ __global__ void __launch_bounds__(DIM)
         weights[i] = split < used ? splits.weights[first + split] : -INFINITY;
         parts[i] =
             split < used ? floats4(splits.outputs + (first + split) * DIM + column) : float4{};
-        peak = fmaxf(peak, weights[i]);
     }
+#pragma unroll
+    for (float weight : weights)
+        peak = fmaxf(peak, weight);
     peak = warp_max(peak);
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
@@ -286,7 +296,8 @@ __global__ void __launch_bounds__(DIM)
     total = warp_sum(total) / 8;
     sum = sum_across<8>(sum);
     if (lane < 8)
-        store_gated(args, row, blockIdx.y, column, (total == 0 ? 0 : 1 / total) * sum);
+        store4(args.output, row, blockIdx.y * DIM + column,
+               sigmoid4(unpack_bf16(gates)) * ((total == 0 ? 0 : 1 / total) * sum));
 }
 
 void run_tuned(device *dev, const block_attention_args &args, int group, int tiles) {

@@ -75,13 +75,31 @@ __device__ void score_tuned(const select_blocks_args &args, const score_slab &sl
     }
 }
 
+// The first that each warp will score. Those of this step's blocks may have no page yet.
+__device__ void prefetch_keys(const select_blocks_args &args, int index) {
+    batch_row row = load_row(args.batch, index);
+    int block = (blockIdx.x * WARPS + threadIdx.x / WARP) * TILE + threadIdx.x % TILE;
+    if (block + RING_SLACK >= complete_blocks(row.position))
+        return;
+    int place = (block + 1) * BLOCK_TOKENS - 1 + args.cache.shift,
+        page_tokens = args.batch.page_tokens;
+    int line =
+        (load_page(args.batch, row.slot, place / page_tokens) * page_tokens + place % page_tokens) /
+        BLOCK_TOKENS;
+    tensor key = block_at(&args.cache, line);
+    prefetch_l2(static_cast<char *>(key.data) +
+                threadIdx.x % WARP / TILE * key.width * element_bytes(key.type) / 2);
+}
+
 // Grid: blocks that share the keys, then spans of rows.
 template <bool Tuned>
 __global__ void __launch_bounds__(THREADS)
     score_blocks(const __grid_constant__ select_blocks_args args, score_slab slab, int span) {
     start_next();
-    wait_for_inputs();
     int begin = blockIdx.y * span, end = min(begin + span, slab.rows);
+    if (args.batch.max_run <= RING_SLACK)
+        prefetch_keys(args, slab.first_row + begin);
+    wait_for_inputs();
     int chunks = slab.stride / PICK_CHUNK;
     for (int i = begin * chunks + threadIdx.x; blockIdx.x == 0 && i < end * chunks; i += THREADS)
         slab.arrivals[i] = 0;

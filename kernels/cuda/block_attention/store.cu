@@ -3,14 +3,18 @@
 
 namespace {
 
-constexpr int WARPS = 8;
+constexpr int WARPS = 8, QUADS = BLOCK_MOST_DIM / (4 * WARP); // of a head, for a lane
+
+__device__ int own_column(int quad) {
+    return 4 * (quad * WARP + threadIdx.x % WARP);
+}
 
 template <typename Visit>
 __device__ __forceinline__ void each_column(int dim, Visit visit) {
 #pragma unroll
-    for (int first = 0; first < BLOCK_MOST_DIM; first += 4 * WARP)
-        if (int column = first + 4 * (threadIdx.x % WARP); column < dim)
-            visit(column);
+    for (int i = 0; i < QUADS; i++)
+        if (own_column(i) < dim)
+            visit(own_column(i));
 }
 
 // Norms and rotates what source(column) gives, through the warp's shared memory, into `to`.
@@ -18,17 +22,25 @@ template <typename Source>
 __device__ __forceinline__ void turn_head(const store_blocks_args &args, float *head, int dim,
                                           const float *gain, int position, Source source, tensor to,
                                           int row, int first) {
-    float squares = 0;
-    each_column(dim, [&](int column) {
-        float4 values = source(column);
-        squares += dot(values, values);
-        floats4(head + column) = values * floats4(gain + column);
-    });
+    float squares = 0,
+          frequency = args.frequencies[min((int)threadIdx.x % WARP, args.rotary_pairs - 1)];
+    float4 values[QUADS], gains[QUADS];
+#pragma unroll
+    for (int i = 0; i < QUADS; i++)
+        gains[i] = floats4(gain + min(own_column(i), dim - 4));
+#pragma unroll
+    for (int i = 0; i < QUADS; i++)
+        values[i] = source(min(own_column(i), dim - 4));
+#pragma unroll
+    for (int i = 0; i < QUADS; i++) {
+        squares += own_column(i) < dim ? dot(values[i], values[i]) : 0;
+        floats4(head + own_column(i)) = values[i] * gains[i];
+    }
     float scale = inverse_rms(warp_sum(squares), dim, args.epsilon);
     __syncwarp();
     for (int i = threadIdx.x % WARP; i < args.rotary_pairs; i += WARP) {
-        float2 pair =
-            rotate({head[i], head[i + args.rotary_pairs]}, turn_by(position, args.frequencies[i]));
+        float2 pair = rotate({head[i], head[i + args.rotary_pairs]},
+                             turn_by(position, i < WARP ? frequency : args.frequencies[i]));
         head[i] = args.rotary_magnitude * pair.x;
         head[i + args.rotary_pairs] = args.rotary_magnitude * pair.y;
     }
@@ -59,6 +71,10 @@ __device__ void store_token(const store_blocks_args &args, float *head, batch_ro
         [&](int column) { return load4(args.keys, row, kv_head * dim + column); }, token, 0, 0);
 }
 
+__device__ const float *raw_key(const store_blocks_args &args, int row) {
+    return static_cast<const float *>(args.index_keys.data) + (size_t)row * args.index_keys.width;
+}
+
 // Of the block that this row completes.
 __device__ void store_block_key(const store_blocks_args &args, float *head, int row) {
     const block_cache &cache = args.cache;
@@ -67,11 +83,10 @@ __device__ void store_block_key(const store_blocks_args &args, float *head, int 
         float4 sum = {};
 #pragma unroll
         for (int back = BLOCK_TOKENS - 1; back >= 0; back--)
-            sum = sum +
-                  (back <= own.back
-                       ? load4(args.index_keys, row - back, column)
-                       : floats4(open_key_at(&cache, own.slot, own.position - back + cache.shift) +
-                                 column));
+            sum = sum + floats4(column + (back <= own.back
+                                              ? raw_key(args, row - back)
+                                              : open_key_at(&cache, own.slot,
+                                                            own.position - back + cache.shift)));
         return 1.0f / BLOCK_TOKENS * sum;
     };
     int line = block_line(&args.batch, &cache, row, own, own.position / BLOCK_TOKENS);
@@ -82,7 +97,7 @@ __device__ void store_block_key(const store_blocks_args &args, float *head, int 
 __device__ void keep_open_key(const store_blocks_args &args, int row, int slot, int place) {
     each_column(args.cache.index_dim, [&](int column) {
         floats4(open_key_at(&args.cache, slot, place) + column) =
-            load4(args.index_keys, row, column);
+            floats4(raw_key(args, row) + column);
     });
 }
 
@@ -99,16 +114,30 @@ __device__ void store_index_keys(const store_blocks_args &args, float *head, bat
         keep_open_key(args, row, args.taps[row].slot, args.taps[row].position);
 }
 
+// By a warp.
+__device__ void prefetch_constants(const store_blocks_args &args) {
+    auto prefetch = [](const float *values, int count) {
+        prefetch_l2(values + min((int)threadIdx.x * 8, count - 1));
+    };
+    prefetch(args.query_gain, args.cache.head_dim);
+    prefetch(args.key_gain, args.cache.head_dim);
+    prefetch(args.index_query_gain, args.cache.index_dim);
+    prefetch(args.index_key_gain, args.cache.index_dim);
+    prefetch(args.frequencies, args.rotary_pairs);
+}
+
 // Grid: rows, then their tasks.
 __global__ void __launch_bounds__(WARPS *WARP)
     store_blocks(const __grid_constant__ store_blocks_args args, int heads, int index_heads) {
     __shared__ float4 room[WARPS][BLOCK_MOST_DIM / 4];
     start_next();
-    wait_for_inputs();
     const block_cache &cache = args.cache;
     float *head = &room[threadIdx.x / WARP][0].x;
-    batch_row own = args.batch.rows[blockIdx.x];
+    batch_row own = load_row(args.batch, blockIdx.x);
     int task = blockIdx.y * WARPS + threadIdx.x / WARP;
+    if (blockIdx.x == 0 && task == 0)
+        prefetch_constants(args);
+    wait_for_inputs();
     if (own.position < 0)
         return;
     if (task == 0)

@@ -76,8 +76,8 @@ int main(void) {
     for (int ranks = 2; ranks <= MAX_PEERS; ranks *= 2) {
         peer_rig rig;
         rig_open(&rig, ranks, true);
-        // Half of RIG_ROWS leaves room for twice the width.
-        for (int rows = 1; rows <= RIG_ROWS / 2; rows *= 8)
+        // Fewer rows leave room for twice the width. With a sum apart, a rank has more blocks.
+        for (int rows = 1; rows <= (ranks < MAX_PEERS ? RIG_ROWS / 2 : 1); rows *= 8)
             compare(&rig, rows, MIN(2 * rig_width(ranks), RIG_WIDTH));
         rig_close(&rig);
     }

@@ -97,50 +97,116 @@ struct attender {
         arrive_at(TURN + 1 - warpgroup, ATTENDERS);
     }
 
-    // Gives the scale of the thread's keys.
-    __device__ __forceinline__ float begin_turn(int keys) {
-        float scale = Form::SCALED ? space.key_scales[keys][threadIdx.x % 4] : 0;
+    __device__ __forceinline__ void begin_turn() {
         wait_at(TURN + warpgroup, ATTENDERS);
-        form.start_scores(
-            describe_swizzled(shared_address(space.queries) + warpgroup * BLOCK_BYTES / 2),
-            describe_swizzled(shared_address(space.tiles[keys])));
-        return scale;
     }
 
-    // Each tile's values are added while the next is weighed.
-    __device__ __forceinline__ void attend(int tiles, int last_keys) {
-        if (warpgroup)
-            end_turn();
-        space.queries_in.wait_watched(0);
+    __device__ __forceinline__ uint32_t tile_at(int slot) const {
+        return shared_address(space.tiles[slot]);
+    }
+
+    // A turn is the start of both products. Each tile's values are added while the next is weighed.
+    __device__ __forceinline__ void attend_in_bf16(uint64_t queries, int tiles, int last_keys) {
         int keys = next_slot();
-        float scale = begin_turn(keys);
+        begin_turn();
+        form.start_scores(queries, describe_swizzled(tile_at(keys)));
         end_turn();
         wait_for_products<0>();
         release(keys);
-        form.template weigh<true>(last_keys, scale);
+        form.template weigh<true>(last_keys);
         form.take_weights();
         int values = next_slot();
 #pragma unroll 1
         while (--tiles) {
             keys = next_slot();
-            scale = begin_turn(keys);
-            form.start_sums(shared_address(space.tiles[values]));
+            begin_turn();
+            form.start_scores(queries, describe_swizzled(tile_at(keys)));
+            form.start_sums(tile_at(values));
             end_turn();
             wait_for_products<1>();
             release(keys);
-            form.template weigh<false>(TILE, scale);
+            form.template weigh<false>(TILE);
             // Here, this wait also keeps the assembler from moving the next one above the weighing.
             int next_values = next_slot();
             wait_for_products<0>();
             release(values);
             values = next_values;
-            form.take_sums();
+            pin(form.sums);
             form.take_weights();
         }
-        form.start_sums(shared_address(space.tiles[values]));
+        form.start_sums(tile_at(values));
         wait_for_products<0>();
         release(values);
+        pin(form.sums);
+    }
+
+    __device__ __forceinline__ float key_scale(int keys) const {
+        return space.key_scales[keys][threadIdx.x % KEY_GROUPS];
+    }
+
+    // A turn is the weighing of a tile, which takes as long as both products. As each half is done,
+    // its values start, and so do the next tile's scores, in the registers that it has freed.
+    __device__ __forceinline__ void attend_in_8_bits(uint64_t queries, int tiles, int last_keys) {
+        int keys = next_slot();
+        float scale = key_scale(keys);
+        form.start_scores(0, queries, describe_swizzled(tile_at(keys)));
+        form.start_scores(1, queries, describe_swizzled(tile_at(keys)));
+        wait_for_products<0>();
+        release(keys);
+        form.template find_peaks<true>(last_keys, scale);
+        int values = next_slot();
+        if (--tiles) {
+            pass_on<true>(queries, values);
+#pragma unroll 1
+            while (--tiles)
+                pass_on<false>(queries, values);
+        }
         form.take_sums();
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            form.template weigh<true>(half);
+            form.start_sums(half, tile_at(values));
+        }
+        wait_for_products<0>();
+        release(values);
+        form.hold_kept();
+        form.take_sums();
+    }
+
+    // From one tile's peaks to the next one's. `values` is its slot, and becomes the next one's.
+    template <bool Ragged>
+    __device__ __forceinline__ void pass_on(uint64_t queries, int &values) {
+        int keys = next_slot();
+        float scale = key_scale(keys);
+        uint64_t described = describe_swizzled(tile_at(keys));
+        begin_turn();
+        form.take_sums();
+        form.template weigh<Ragged>(0);
+        form.start_scores(0, queries, described);
+        form.start_sums(0, tile_at(values));
+        form.template weigh<Ragged>(1);
+        end_turn();
+        form.start_scores(1, queries, described);
+        form.start_sums(1, tile_at(values));
+        wait_for_products<1>();
+        release(keys);
+        form.template find_peaks<false>(TILE, scale);
+        int next_values = next_slot(); // as in BF16
+        wait_for_products<0>();
+        release(values);
+        values = next_values;
+    }
+
+    __device__ __forceinline__ void attend(int tiles, int last_keys) {
+        uint64_t queries =
+            describe_swizzled(shared_address(space.queries) + warpgroup * BLOCK_BYTES / 2);
+        if (warpgroup)
+            end_turn();
+        space.queries_in.wait_watched(0);
+        if constexpr (Form::SCALED)
+            attend_in_8_bits(queries, tiles, last_keys);
+        else
+            attend_in_bf16(queries, tiles, last_keys);
     }
 
     __device__ __forceinline__ void run(const full_attention_args &args, const operands &given) {

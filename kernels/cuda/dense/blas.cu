@@ -105,10 +105,14 @@ static void describe(const blas_product &job, int count, const float *layer_scal
                                whole ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
                                whole ? CUDA_R_32I : CUDA_R_32F);
     set<int32_t>(call, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
-    if (job.scaled) {
-        const int32_t by_rows = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
-        set(call, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, by_rows);
-        set(call, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, by_rows);
+    if (job.scaling) {
+        bool by_rows = job.scaling == SCALE_ROWS;
+        set<int32_t>(call, CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+                     by_rows ? CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F
+                             : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+        set<int32_t>(call, CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+                     by_rows ? CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F
+                             : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
         set(call, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, layer_scales);
         set(call, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, input_scales);
     }
@@ -147,6 +151,8 @@ static int rows_a_call(const dense_layer &layer) {
 bool blas_takes(device *dev, const blas_product &job) {
     const blas_state *state = started(dev);
     int most = rows_a_call(job.layer);
+    if (job.scaling == SCALE_BLOCKS && job.count > most)
+        return false; // a second call's scales would not be a run of memory
     for (int first = 0; state && first < job.count; first += most) {
         // The search wants scales that are set and aligned, and reads none.
         const float *scales = static_cast<const float *>(state->workspace);
@@ -171,7 +177,7 @@ void blas_multiply(device *dev, const blas_product &job) {
     for (int first = 0; state && !dev->measuring && first < job.count; first += most) {
         int count = MIN(most, job.count - first);
         blas_call call;
-        describe(job, count, job.layer.scales, job.scaled ? job.input.scales + first : nullptr,
+        describe(job, count, job.layer.scales, job.scaling ? job.input.scales + first : nullptr,
                  call);
         if (!choose(state, call)) {
             device_fail(dev, SHOAL_UNIMPLEMENTED,

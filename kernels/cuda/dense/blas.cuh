@@ -14,11 +14,21 @@ enum sums_type {
     SUMS_INT32
 };
 
+// The scales that FP8 sums take from both sides.
+enum blas_scaling {
+    SCALE_NOTHING,
+    SCALE_ROWS,
+    // The layer's are [rows / 128][cols / 128] and the input's [cols / 128][count]. The last size
+    // of each is a multiple of BLAS_SCALES_UNIT.
+    SCALE_BLOCKS
+};
+constexpr int BLAS_SCALES_UNIT = 4;
+
 struct blas_product {
     int count;
     operand input;
     dense_layer layer; // its bias is not added
-    bool scaled;       // FP8 only: the sums take both sides' scales
+    blas_scaling scaling;
     sums_type type;
     void *sums; // [count][layer.rows]
 };

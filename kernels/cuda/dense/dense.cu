@@ -87,19 +87,19 @@ void cuda_dense(device *dev, const dense_args *args) {
     blas_product job = {args->count,
                         args->input,
                         is_ready ? args->layer : layer_in(&args->layer, format),
-                        format == DENSE_FP8,
+                        format == DENSE_FP8 ? SCALE_ROWS : SCALE_NOTHING,
                         sums_for(*args),
                         nullptr};
     if (!job.count || !job.layer.rows)
         return;
-    if (job.scaled && !blas_takes(dev, job))
-        job.scaled = false;
+    if (job.scaling && !blas_takes(dev, job))
+        job.scaling = SCALE_NOTHING;
     if (dev->measuring && !blas_takes(dev, job))
         device_fail(dev, SHOAL_UNIMPLEMENTED,
                     "cuBLASLt has no product of %d rows with a matrix of %d by %d", job.count,
                     job.layer.rows, job.layer.cols);
 
-    bool lacks_scales = is_eight_bit(format) && !job.scaled;
+    bool lacks_scales = is_eight_bit(format) && !job.scaling;
     bool is_final = args->ending == ENDING_STORE && !job.layer.bias && !lacks_scales &&
                     !args->next.output.data &&
                     job.type == (args->output.type == ELEMENT_F32 ? SUMS_F32 : SUMS_BF16);

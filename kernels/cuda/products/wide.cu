@@ -1,5 +1,6 @@
 // linear and experts as jobs for the wide kernels, and the choice of tiles.
 #include "cuda/products/products.cuh"
+#include "cuda/products/wide_blas.cuh"
 #include "cuda/products/wide_job.cuh"
 
 using namespace wide;
@@ -132,7 +133,8 @@ static int tile_tokens_for(const linear_args &args, int places) {
     return tile_tokens_for(MIN(args.count, long_tiles::TOKENS / (4 * tiles <= places ? 2 : 1)));
 }
 
-void wide_linear(device *dev, const linear_args &args) {
+// The products that `by_blas` has bits for are left to the library.
+static void multiply_rows(device *dev, const linear_args &args, unsigned by_blas) {
     staged_input inputs[INPUT_FORMS];
     for (int form = 0; form < INPUT_FORMS; form++)
         inputs[form] = {(input_form)form, 0, args.input.width};
@@ -140,7 +142,9 @@ void wide_linear(device *dev, const linear_args &args) {
         if (input_form form = form_for(args.products[i].weight.format, args.quantise);
             form != AS_BF16 || args.norm_gain)
             inputs[form].rows = args.count;
-    if (!SCRATCH(dev, STAGED_PARTS(inputs[0]), STAGED_PARTS(inputs[1]), STAGED_PARTS(inputs[2])) ||
+    float *tile_scales;
+    if (!SCRATCH(dev, STAGED_PARTS(inputs[0]), STAGED_PARTS(inputs[1]), STAGED_PARTS(inputs[2]),
+                 {&tile_scales, blas_scale_bytes(args, by_blas)}) ||
         !args.count)
         return;
     conversions list = {args.norm_gain, args.norm_epsilon};
@@ -152,11 +156,33 @@ void wide_linear(device *dev, const linear_args &args) {
 
     work_with_trays all = work_for(args.count, tile_tokens_for(args, multiprocessors(dev)));
     for (int i = 0; i < args.product_count; i++)
-        if (const product &made = args.products[i]; made.weight.rows)
+        if (const product &made = args.products[i]; by_blas >> i & 1)
+            multiply_by_blas(dev, made, inputs[AS_A8], tile_scales);
+        else if (made.weight.rows)
             add_dense(all, make_job(dev, all, made.weight,
                                     inputs[form_for(made.weight.format, args.quantise)],
                                     made.output, MAX(args.groups, 1)));
     run(dev, all);
+}
+
+static tensor tensor_from_row(tensor whole, size_t row) {
+    whole.data = static_cast<char *>(whole.data) + row * whole.width * element_bytes(whole.type);
+    return whole;
+}
+
+void wide_linear(device *dev, const linear_args &args) {
+    linear_args most = args;
+    most.count -= args.count % BLAS_SCALES_UNIT;
+    unsigned by_blas = products_for_blas(dev, most);
+    multiply_rows(dev, by_blas ? most : args, by_blas);
+    if (!by_blas || most.count == args.count)
+        return;
+    linear_args rest = args;
+    rest.count -= most.count;
+    rest.input = tensor_from_row(args.input, most.count);
+    for (int i = 0; i < args.product_count; i++)
+        rest.products[i].output = tensor_from_row(args.products[i].output, most.count);
+    cuda_linear(dev, &rest);
 }
 
 namespace {

@@ -23,7 +23,6 @@ typedef struct backend {
     void (*set_bytes)(device *dev, void *to, int value, size_t bytes);
     void (*mark)(device *dev, int mark);
     bool (*reached)(device *dev, int mark);
-    bool (*tunes_matrix)(const matrix *weight);
     void (*read_through)(device *dev, const void *memory, size_t bytes);
     void (*stamp)(device *dev, const stamp_args *args);
     // NULL in a back end without graphs.

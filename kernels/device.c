@@ -69,10 +69,6 @@ static shoal_status first_failure(const device *dev) {
     return dev->failure == SHOAL_OK ? SHOAL_OK : FAIL(dev->failure, "%s", dev->failure_message);
 }
 
-bool device_tunes_matrix(const device *dev, const matrix *weight) {
-    return dev->backend->tunes_matrix(weight);
-}
-
 size_t device_free_bytes(device *dev) {
     return dev->backend->free_bytes(dev);
 }

@@ -72,11 +72,6 @@ static bool reached(device *dev, int mark) {
     return true;
 }
 
-static bool tunes_matrix(const matrix *weight) {
-    (void)weight;
-    return true;
-}
-
 #define DEFINE_FORM(name)                                                                          \
     static void paper_##name(device *dev, const name##_args *args) {                               \
         if (dev->measuring && dev->kind == DEVICE_CPU)                                             \
@@ -97,7 +92,6 @@ static const backend table = {.close = close_paper,
                               .set_bytes = set_bytes,
                               .mark = set_mark,
                               .reached = reached,
-                              .tunes_matrix = tunes_matrix,
                               OPERATIONS(OPERATION_ENTRY)};
 
 device *device_open_paper(paper_device facts) {

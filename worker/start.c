@@ -346,6 +346,9 @@ static void log_memory(const rank *self) {
               size_describe(budget->available).text);
     if (self->job.rank != 0)
         return;
+    if (self->dev->untuned_matrix[0])
+        log_info("kernels: some products, such as %s, take the general ones, which are slower",
+                 self->dev->untuned_matrix);
     log_info("cache: %" PRId64 " tokens in pages of %d, %d snapshots; %d sequences, %d rows a step",
              (int64_t)limits->cache.pages * limits->cache.page_tokens, limits->cache.page_tokens,
              limits->cache.snapshots, limits->slots, limits->max_rows);

@@ -60,11 +60,6 @@ static bool reached(device *dev, int mark) {
     return true;
 }
 
-static bool tunes_matrix(const matrix *weight) {
-    (void)weight;
-    return true;
-}
-
 #define OPERATION_ENTRY(name) .run_##name = cpu_##name,
 
 static void stamp(device *dev, const stamp_args *args) {
@@ -83,7 +78,6 @@ static const backend table = {.close = close_cpu,
                               .set_bytes = set_bytes,
                               .mark = set_mark,
                               .reached = reached,
-                              .tunes_matrix = tunes_matrix,
                               .read_through = cpu_read_through,
                               .stamp = stamp,
                               OPERATIONS(OPERATION_ENTRY)};

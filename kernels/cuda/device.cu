@@ -1,7 +1,6 @@
 // One GPU and its stream.
 #include "cuda/dense/blas.cuh"
 #include "cuda/pinned.cuh"
-#include "cuda/products/products.cuh"
 
 #include "kernels/journal.h"
 #include "letterbox.h"
@@ -139,10 +138,6 @@ static backend make_backend() {
     table.reached = [](device *dev, int mark) {
         cudaError_t state = cudaEventQuery(gpu(dev)->marks[mark]);
         return state != cudaErrorNotReady && check(dev, state, "running kernels");
-    };
-    table.tunes_matrix = [](const matrix *weight) {
-        return is_tuned(*weight) ||
-               (format_is_packed(weight->format) && suits_packed(weight->format, weight->cols));
     };
     table.stamp = cuda_stamp;
     table.read_through = cuda_read_through;

@@ -39,6 +39,11 @@ typedef struct device {
     void *scratch;
     size_t scratch_bytes, scratch_wanted;
     size_t scratch_held; // at its start, by an operation that is running another
+    // The latest matrix whose product with BF16 rows had no tuned kernel, as "FP8 576 x 100".
+    char untuned_matrix[40];
+    // Where one lane arrives at a barrier for its warp, all do. That is slower, but
+    // compute-sanitizer's racecheck follows no order through another thread.
+    bool lanes_arrive_singly;
     shoal_status failure;
     char failure_message[STATUS_MESSAGE_BYTES];
 } device;

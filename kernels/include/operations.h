@@ -91,9 +91,6 @@ extern "C" {
 OPERATIONS(DECLARE_OPERATION)
 #undef DECLARE_OPERATION
 
-// Whether products of BF16 rows with such a matrix have tuned kernels, for the start-up log.
-bool device_tunes_matrix(const device *dev, const matrix *weight);
-
 #ifdef __cplusplus
 }
 #endif

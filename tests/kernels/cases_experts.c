@@ -200,7 +200,17 @@ KERNEL_CASES(experts) {
          {0},
          0},
         // Two sets of pairs, which share many experts.
-        {"two_sets", 256, QUANTISE | ROUGH, 24, 22, 7, MXFP4(256), FP8(128), {5, 6, 7, 8}, {0}, 0},
+        {"two_sets",
+         256,
+         QUANTISE | ROUGH,
+         24,
+         22,
+         7,
+         MXFP4(256),
+         FP8(128),
+         {1, 5, 6, 7, 8},
+         {0},
+         0},
         {"dense_a8", 256, QUANTISE | ROUGH, 0, 0, 0, NONE, MXFP4(512), SOME_ROWS, {0}, 0},
         // More tiles than blocks, which `down` claims four at a time.
         {"many_tiles", 1024, QUANTISE | ROUGH, 64, 60, 4, MXFP4(256), FP8(256), {40, 1200}, {0}, 0},

@@ -20,17 +20,19 @@ enum {
 };
 
 static const char usage[] =
-    "usage: kernel_cases [--time] [--cpu [--narrower]...] [--list] [--quiet] [PART...] [^PART...]\n"
+    "usage: kernel_cases [--time] [--cpu [--narrower]...] [--racecheck] [--list] [--quiet]\n"
+    "                    [PART...] [^PART...]\n"
     "Checks the GPU's operations against the CPU's, eagerly and in a graph. It runs the cases\n"
     "whose names have any PART and no ^PART.\n"
     "  --time      time them instead, beside the floor that memory bandwidth sets\n"
     "  --cpu       use the CPU in the GPU's place, and its portable forms as the twin\n"
     "  --narrower  with --cpu, leave the widest instruction set unused; it can be repeated\n"
+    "  --racecheck have every lane arrive where one would for its warp, as that tool needs\n"
     "  --list      print their names\n"
     "  --quiet     leave out the checks that pass\n";
 
 typedef struct options {
-    bool time, cpu, list, quiet;
+    bool time, cpu, racecheck, list, quiet;
     int narrower;
     ARRAY(const char *) wanted, unwanted;
 } options;
@@ -83,6 +85,7 @@ static shoal_status open_devices(const options *given, progress *state, device *
     int threads = sched_getaffinity(0, sizeof cores, &cores) ? 1 : MIN(CPU_COUNT(&cores), 16);
     TRY(device_open_cpu(threads, twin));
     TRY(given->cpu ? device_open_cpu(threads, tested) : device_open_gpu(0, tested));
+    (*tested)->lanes_arrive_singly = given->racecheck;
     if (given->cpu) {
         const vector_forms *forms = ((cpu_device *)*tested)->forms = chosen_forms(given);
         snprintf((*tested)->name, sizeof(*tested)->name, "%d threads, %s", threads, forms->name);
@@ -166,6 +169,8 @@ static bool parse(options *given, const char *word) {
         given->cpu = true;
     else if (strcmp(word, "--narrower") == 0)
         given->narrower++;
+    else if (strcmp(word, "--racecheck") == 0)
+        given->racecheck = true;
     else if (strcmp(word, "--list") == 0)
         given->list = true;
     else if (strcmp(word, "--quiet") == 0)

@@ -21,6 +21,7 @@ RACE_CASES = [
     "linear/formats_a8/4 experts/mxfp4_a8/3",
     "linear/formats_norm/7 experts/two_sets/6",
     "linear/formats_a8/9",
+    "experts/two_sets/1",
     "linear/split_4/13",
     "experts/guests/13",
     "experts/packed_mixed/4 experts/packed_nvfp4/33 linear/packed_short/20",
@@ -65,7 +66,8 @@ def test_memcheck_finds_nothing_at_real_widths(tmp_path, config, tokens, flags):
 def test_racecheck_finds_nothing():
     def check(parts):
         tool = [SANITIZER, "--tool", "racecheck", "--print-limit", 4]
-        found = run(*tool, program("kernel_cases"), *parts.split(), check=False).stdout
+        cases = [program("kernel_cases"), "--racecheck", *parts.split()]
+        found = run(*tool, *cases, check=False).stdout
         print(found[:3000])
         return found
 

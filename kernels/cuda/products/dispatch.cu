@@ -1,5 +1,7 @@
 #include "cuda/products/products.cuh"
 
+#include <stdio.h>
+
 static bool is_packed(const linear_args &args) {
     bool any = false, all = args.input.type == ELEMENT_BF16 && args.groups <= 1;
     for (int i = 0; i < args.product_count; i++) {
@@ -8,6 +10,12 @@ static bool is_packed(const linear_args &args) {
         all &= suits_packed(weight.format, weight.cols);
     }
     return any && all;
+}
+
+static void note_untuned(device *dev, tensor input, matrix_format format, int rows) {
+    if (input.type == ELEMENT_BF16)
+        snprintf(dev->untuned_matrix, sizeof dev->untuned_matrix, "%s %d x %d", format_name(format),
+                 rows, input.width);
 }
 
 void cuda_linear(device *dev, const linear_args *args) {
@@ -20,8 +28,11 @@ void cuda_linear(device *dev, const linear_args *args) {
         wide_linear(dev, *args);
     else if (is_packed(*args))
         packed_linear(dev, *args);
-    else
+    else {
+        const matrix &first = args->products[0].weight;
+        note_untuned(dev, args->input, first.format, first.rows);
         plain_linear(dev, *args);
+    }
 }
 
 static bool expert_is_tuned(matrix_format format, int hidden, int width) {
@@ -61,6 +72,9 @@ void cuda_experts(device *dev, const experts_args *args) {
         wide_experts(dev, *args);
     else if (is_packed(*args))
         packed_experts(dev, *args);
-    else
+    else {
+        note_untuned(dev, args->input, args->pick_count ? args->routed_format : shared.format,
+                     args->pick_count ? args->routed_hidden : shared.rows);
         plain_experts(dev, *args);
+    }
 }

@@ -73,9 +73,8 @@ class multiplier {
         }
     }
 
-    // Every lane arrives, as racecheck does not follow an order through one of them.
     __device__ __forceinline__ void hand_in_shares() {
-        line.shares.full.arrive();
+        arrive_as_warp(line.shares.full, common);
         phases ^= 1;
     }
 
@@ -106,9 +105,7 @@ class multiplier {
                     reader.multiply(cursor.slot * STAGE_BYTES, chunk, sums);
                 // Without the fence, the next bulk copy can overtake this warp's loads.
                 publish_shared();
-                __syncwarp();
-                if (is_elected())
-                    barriers.free.arrive();
+                arrive_as_warp(barriers.free, common);
                 cursor.advance(common.stages);
             } while ((chunk += WARPS) < chunks);
             if (Several)
@@ -139,6 +136,7 @@ __global__ void __maxnreg__(Work::SEVERAL ? 64 : 48)
     extern __shared__ __align__(128) uint8_t memory[];
     __shared__ pipeline line;
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+    int of_warp = common.lanes_arrive_singly ? WARP : 1; // arrivals
     if (warp < 4 && lane < (warp == 0 ? MAX_JOBS : warp == 1 ? 1 : MAX_STAGES)) {
         mbarrier &own = warp == 0   ? line.job_ready[lane]
                         : warp == 1 ? line.inputs_ready
@@ -147,15 +145,15 @@ __global__ void __maxnreg__(Work::SEVERAL ? 64 : 48)
         own.init(warp == 0   ? planner::arrivals(Work::SEVERAL)
                  : warp == 1 ? 1
                  : warp == 2 ? fetcher::ARRIVALS
-                             : WARPS);
+                             : WARPS * of_warp);
     }
     if (Work::SEVERAL && warp == 4 && lane < NARROW_ROWS + 2)
         (lane < NARROW_ROWS    ? line.row_landed[lane]
          : lane == NARROW_ROWS ? line.shares.full
                                : line.shares.free)
             .init(lane < NARROW_ROWS    ? 1
-                  : lane == NARROW_ROWS ? THREADS
-                                        : STORERS * WARP);
+                  : lane == NARROW_ROWS ? WARPS * of_warp
+                                        : STORERS * of_warp);
     publish_barriers();
     __syncthreads();
 
@@ -180,6 +178,7 @@ void launch_work(device *dev, settings common, const Work &work) {
     constexpr int PACED_CYCLES = 3400, UNPACED_CYCLES = 1000;
     unsigned &small_kernels = reinterpret_cast<gpu_device *>(dev)->since_narrow;
     common.early_cycles = small_kernels > 1 ? PACED_CYCLES : UNPACED_CYCLES;
+    common.lanes_arrive_singly = dev->lanes_arrive_singly;
     int threads = BLOCK_THREADS + (Work::SEVERAL ? STORERS * WARP : 0);
     launch(dev, kernel<Work>, {multiprocessors(dev), threads, common.bytes}, common, work);
     small_kernels = 0;

@@ -51,6 +51,7 @@ struct job {
 struct settings {
     int count; // rows
     bool gated, quantise;
+    bool lanes_arrive_singly;
     int early_cycles; // between stages, until the kernel's wait ends
     float limit;
     const float *norm_gain;
@@ -72,6 +73,12 @@ struct span {
 struct stage_barriers {
     mbarrier full, free;
 };
+
+__device__ __forceinline__ void arrive_as_warp(mbarrier &barrier, const settings &common) {
+    __syncwarp();
+    if (is_elected() | common.lanes_arrive_singly)
+        barrier.arrive();
+}
 
 struct pipeline {
     span upcoming;

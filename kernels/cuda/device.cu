@@ -1,7 +1,9 @@
 // One GPU and its stream.
 #include "cuda/dense/blas.cuh"
 #include "cuda/pinned.cuh"
+#include "cuda/primitives.cuh"
 
+#include "errands.h"
 #include "kernels/journal.h"
 #include "letterbox.h"
 
@@ -15,14 +17,20 @@ struct whole_gpu {
     gpu_device seen; // by the operations
     pinned_memory pinned;
     blas_state *blas;
+    errand *errand_box;
+    errand_thread *errands; // from the first use on
 };
 
+static whole_gpu *whole(device *dev) {
+    return reinterpret_cast<whole_gpu *>(dev);
+}
+
 blas_state *&blas_of(device *dev) {
-    return reinterpret_cast<whole_gpu *>(dev)->blas;
+    return whole(dev)->blas;
 }
 
 static pinned_memory &pinned(device *dev) {
-    return reinterpret_cast<whole_gpu *>(dev)->pinned;
+    return whole(dev)->pinned;
 }
 
 static gpu_device *gpu(device *dev) {
@@ -76,10 +84,39 @@ void launch_kernel(device *dev, const void *kernel, const launch_shape &shape, v
     }
 }
 
-void launch_on_host(device *dev, void (*function)(void *), const void *argument) {
-    if (!dev->measuring && dev->failure == SHOAL_OK)
-        check(dev, cudaLaunchHostFunc(stream_of(dev), function, const_cast<void *>(argument)),
-              "calling the host");
+// The step's own deadline is the one that counts, and ends the process long before this.
+static __global__ void await_errand(errand *box, errand wanted) {
+    constexpr uint64_t MOST_NANOSECONDS = 3600e9;
+    start_next();
+    wait_for_inputs();
+    box->function = wanted.function;
+    box->argument = wanted.argument;
+    asm volatile("st.release.sys.u32 [%0], 1;" ::"l"(&box->is_pending) : "memory");
+    uint64_t start = nanoseconds_now();
+    for (uint32_t is_pending = 1; is_pending;) {
+        asm volatile("ld.acquire.sys.u32 %0, [%1];"
+                     : "=r"(is_pending)
+                     : "l"(&box->is_pending)
+                     : "memory");
+        if (nanoseconds_now() - start > MOST_NANOSECONDS)
+            __trap();
+    }
+}
+
+static void expect_errands(device *dev) {
+    if (whole(dev)->errands)
+        errands_expect(whole(dev)->errands);
+}
+
+void launch_on_host(device *dev, void (*function)(const void *), const void *argument) {
+    whole_gpu *self = whole(dev);
+    if (dev->measuring || dev->failure != SHOAL_OK)
+        return;
+    if (shoal_status status =
+            self->errands ? SHOAL_OK : errands_open(self->errand_box, &self->errands))
+        device_fail(dev, status, "%s", status_message());
+    expect_errands(dev);
+    launch(dev, await_errand, {1, 1}, self->errand_box, errand{function, argument, 0});
 }
 
 static void close_gpu(device *dev) {
@@ -88,6 +125,8 @@ static void close_gpu(device *dev) {
         if (mark)
             cudaEventDestroy(mark);
     cudaFree(gpu(dev)->letterbox);
+    errands_close(whole(dev)->errands);
+    cudaFreeHost(whole(dev)->errand_box);
     if (gpu(dev)->crossing)
         cudaEventDestroy(gpu(dev)->crossing);
     if (gpu(dev)->aside)
@@ -156,6 +195,7 @@ static backend make_backend() {
         return graph;
     };
     table.graph_launch = [](device *dev, void *graph) {
+        expect_errands(dev);
         check(dev, cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), stream_of(dev)),
               "launching a graph");
     };
@@ -219,6 +259,7 @@ shoal_status device_open_gpu(int ordinal, device **opened) {
           "making an event");
     for (cudaEvent_t &mark : self->marks)
         check(dev, cudaEventCreateWithFlags(&mark, cudaEventDisableTiming), "making an event");
+    check(dev, cudaMallocHost(&whole(dev)->errand_box, sizeof(errand)), "allocating");
     if (check(dev, cudaMalloc(&self->letterbox, LETTERBOX_BYTES), "allocating"))
         table.set_bytes(dev, self->letterbox, 0xff, LETTERBOX_BYTES);
     if (dev->failure != SHOAL_OK) {

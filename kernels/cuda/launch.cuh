@@ -54,9 +54,9 @@ struct launch_shape {
 // Does nothing while the device is measuring, or for an empty grid.
 void launch_kernel(device *dev, const void *kernel, const launch_shape &shape, void **arguments);
 
-// Has a thread of the driver call this, after all earlier work and before all later. It may not use
-// the device.
-void launch_on_host(device *dev, void (*function)(void *), const void *argument);
+// Has a thread of the host call this, after all earlier work and before the waits of all later. It
+// may not use the device. Kernels read what it wrote with __ldcv.
+void launch_on_host(device *dev, void (*function)(const void *), const void *argument);
 
 template <typename T>
 struct same_type {

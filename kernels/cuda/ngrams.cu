@@ -1,5 +1,5 @@
 // The table is on the host, and a step's tokens are known only on the device. So a kernel orders
-// the rows, the stream calls the host to copy them out, and a second kernel decodes them.
+// the rows, the host copies them out, and two more kernels bring them over and decode them.
 #include "cuda/primitives.cuh"
 
 namespace {
@@ -16,6 +16,13 @@ __global__ void __launch_bounds__(THREADS)
         order->count = count;
     if (own < count)
         rows[own] = ngram_row(&args, &hashes, own / hashes.heads, own % hashes.heads);
+}
+
+__global__ void __launch_bounds__(THREADS) bring_rows(const uint4 *from, uint4 *to, int pieces) {
+    start_next();
+    wait_for_inputs();
+    if (int own = blockIdx.x * THREADS + threadIdx.x; own < pieces)
+        to[own] = __ldcv(from + own);
 }
 
 // Grid: rows, then runs of THREADS columns.
@@ -102,15 +109,18 @@ __global__ void __launch_bounds__(THREADS) keep_rows(const __grid_constant__ add
 void cuda_look_up_ngrams(device *dev, const look_up_ngrams_args *args) {
     const host_table *table = args->table;
     int rows = args->batch.count, ordered = rows * args->hashes->heads;
-    size_t bytes = ordered * format_bytes(table->stored.format, table->stored.cols);
-    void *found;
-    if (!SCRATCH(dev, {&found, bytes}) || !rows)
+    int pieces =
+        CEIL_DIV(ordered * format_bytes(table->stored.format, table->stored.cols), sizeof(uint4));
+    uint4 *found;
+    if (!SCRATCH(dev, {&found, pieces * sizeof *found}) || !rows)
         return;
     launch(dev, order_rows, {CEIL_DIV(ordered, THREADS), THREADS}, *args, *args->hashes,
            table->order, table->order->rows);
     launch_on_host(
-        dev, [](void *given) { host_table_read(static_cast<const host_table *>(given)); }, table);
-    device_copy(dev, found, table->order->found, bytes);
+        dev, [](const void *given) { host_table_read(static_cast<const host_table *>(given)); },
+        table);
+    launch(dev, bring_rows, {CEIL_DIV(pieces, THREADS), THREADS},
+           static_cast<const uint4 *>(table->order->found), found, pieces);
     launch(dev, decode_rows, {dim3(rows, CEIL_DIV(args->output.width, THREADS)), THREADS}, *args,
            table->stored, found);
 }

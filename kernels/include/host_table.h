@@ -12,7 +12,7 @@ extern "C" {
 typedef struct table_order {
     int32_t count;
     int32_t *rows; // [count]; one that the table lacks gives zeros
-    void *found;   // [count] rows
+    void *found;   // [count] rows, in whole pieces of 16 bytes
 } table_order;
 
 // Any format without scales. MATRIX_FP8_ANY is E4M3 here, with `factor` for its only scale.

@@ -163,6 +163,9 @@ static void set_mpi_defaults(const launch_plan *plan, int group) {
     setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1", false);
     // Ranks that spin on a shared core make a collective take milliseconds.
     setenv("OMPI_MCA_mpi_yield_when_idle", "1", false);
+    // hwloc would load OpenCL's drivers into mpirun. Those built on LLVM take SIGUSR1 for their
+    // own, and a group would never hear that it is to leave.
+    setenv("HWLOC_COMPONENTS", "-opencl", false);
     // After a death mpirun sleeps for two seconds, to give the other ranks time.
     if (plan->ranks == 1)
         setenv("OMPI_MCA_odls_base_sigkill_timeout", "0", false);

@@ -4,7 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import failed_start, launch, serve, wait_until
+from harness import failed_start, launch, run, serve, wait_until
 from harness.tiny import tokens_of, write_tiny_llama
 
 EXACT = ["--precision", "exact"]
@@ -69,9 +69,14 @@ def test_teams_on_other_hosts_join_and_leave_together(tiny_llama, hosts):
         assert "warning" not in cluster.log()
 
 
-def test_a_cluster_lasts_as_long_as_any_group(tiny_llama):
+def test_a_cluster_lasts_as_long_as_any_group(tiny_llama, tmp_path, monkeypatch):
+    """Also on a host with an OpenCL driver that takes SIGUSR1 when it is loaded, as LLVM does."""
+    monkeypatch.delenv("HWLOC_COMPONENTS", raising=False)
+    source = "__attribute__((constructor)) void take(void) { signal(SIGUSR1, SIG_IGN); }"
+    driver = tmp_path / "driver.so"
+    run("cc", "-shared", "-include", "signal.h", "-o", driver, "-xc", "-", stdin=source)
     with (
-        serve(tiny_llama) as cluster,
+        serve(tiny_llama, env={"OCL_ICD_VENDORS": str(driver)}) as cluster,
         launch(tiny_llama, "--join", "--run-dir", cluster.run_dir) as guest,
     ):
         wait_joined(guest)

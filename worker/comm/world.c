@@ -26,6 +26,8 @@ enum {
 
 // MPI's own errors end the job: that is its default, and nothing here could go on after one.
 void world_join(world *job, double timeout) {
+    // Without mpirun, MPI looks at the host itself, and an OpenCL driver may then take SIGUSR1.
+    setenv("HWLOC_COMPONENTS", "-opencl", false);
     int provided;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
     *job = (world){.timeout = timeout};

@@ -11,11 +11,16 @@ def gpu_bytes_in_use() -> int:
     return sum(map(int, run("nvidia-smi", *query).stdout.split())) << 20
 
 
+def gpu_preset() -> str:
+    name = run("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").stdout
+    return "h200" if "H200" in name else "h100"
+
+
 def beside_measured(campaign: Campaign) -> None:
     """The plan's memory, step and prefill for one rank, against the cluster's."""
     cluster, tokens = served.whole_v4(campaign), campaign.tokens(8 * served.K)
     load = ["--input-tokens", tokens, "--output-tokens", 96, "--concurrency", 1]
-    hardware = ["--hardware", "cpu" if campaign.small else "h100", "--ranks", 1]
+    hardware = ["--hardware", "cpu" if campaign.small else gpu_preset(), "--ranks", 1]
     model, *flags = served.whole_v4_words(campaign)
     (predicted,) = plan(model, *flags, *campaign.options.flags, *hardware, *load)["layouts"]
     timed = bench(cluster, *load, "--requests", 2, "--seed", 77)

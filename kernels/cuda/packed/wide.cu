@@ -120,14 +120,13 @@ struct chunked_rows {
 };
 
 template <int Units>
-__device__ __forceinline__ void multiply_panel(lane_sums &sums, uint4 (&weights)[4],
-                                               uint64_t inputs) {
+__device__ __forceinline__ void start_panel(lane_sums &sums, uint4 (&weights)[4], uint64_t inputs) {
     begin_multiplying();
 #pragma unroll
     for (int step = 0; step < 4; step++)
         wide::multiply_step<false, Units * INPUT_UNIT>(sums, weights[step],
                                                        wide::moved(inputs, 0, step), true);
-    finish_multiplying();
+    commit_products();
 }
 
 template <matrix_format Format>
@@ -155,54 +154,66 @@ __device__ __forceinline__ void multiply(const panel_copier &inputs, const matri
     static_assert(STAGES * STRIDE <= ROW_BYTES && (Format != MATRIX_FP8_ANY || CHUNK == FP8_TILE));
     const uint8_t *ring = memory.stages.weights + threadIdx.x / WARP * TILE_ROWS * ROW_BYTES;
     auto staged = [&](unsigned chunk) { return ring + chunk % STAGES * TILE_ROWS * STRIDE; };
-#pragma unroll 1
-    for (int panel = -AHEAD; panel < panels; panel++) {
-        // This panel has arrived, and nobody still reads the one before, whose slot is next.
-        wait_for_copies<AHEAD - 1>();
-        publish_shared();
-        wait_at(PANEL_BARRIER, THREADS);
-        if (unsigned next = panel + AHEAD, chunk = next / CHUNK_PANELS; next < panels) {
-            inputs.fetch(next, next % PANEL_SLOTS);
-            if (next % CHUNK_PANELS == 0) {
-                codes.fetch(chunk, shared_address(staged(chunk)), STRIDE);
-                if constexpr (SCALED)
-                    scales.fetch(chunk, shared_address(staged(chunk)) + SCALES_AT, STRIDE);
-            }
+    // Two groups of copies: the inputs, and then the weights, which have longer to come.
+    auto fetch = [&](unsigned panel) {
+        if (panel < panels)
+            inputs.fetch(panel, panel % PANEL_SLOTS);
+        commit_copies();
+        if (unsigned chunk = panel / CHUNK_PANELS; panel < panels && panel % CHUNK_PANELS == 0) {
+            codes.fetch(chunk, shared_address(staged(chunk)), STRIDE);
+            if constexpr (SCALED)
+                scales.fetch(chunk, shared_address(staged(chunk)) + SCALES_AT, STRIDE);
         }
         commit_copies();
-        if (panel < 0)
-            continue;
-
+    };
+    static_assert(AHEAD == 2);
+#pragma unroll 1
+    for (int panel = 0; panel < AHEAD; panel++)
+        fetch(panel);
+    wait_for_copies<2>();
+    publish_shared();
+#pragma unroll 1
+    for (unsigned panel = 0; panel < panels; panel++) {
+        wait_for_copies<2>();
+        __syncwarp();
+        // In place of a run past the row's end, the panel's first meets inputs of zero.
         unsigned column = panel * PANEL_COLUMNS + lane_in_row() * RUN_COLUMNS;
         unsigned chunk = panel / CHUNK_PANELS;
-        run_pairs lows = {}, highs = {};
+        column = column < cols ? column : panel * PANEL_COLUMNS;
+        run_pairs lows, highs;
         auto decode = [&](int row, run_pairs &pairs) {
             layout::decode(codes.row_in(staged(chunk), STRIDE, row, chunk),
                            scales.row_in(staged(chunk) + SCALES_AT, STRIDE, row, chunk),
                            column % CHUNK, pairs);
         };
-        if (column < cols) {
-            decode(row_in_tile(), lows);
-            decode(row_in_tile() + TILE_ROWS / 2, highs);
-        }
-        __syncwarp();
+        decode(row_in_tile(), lows);
+        decode(row_in_tile() + TILE_ROWS / 2, highs);
         uint4 weights[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             weights[i] = {lows[2 * i], highs[2 * i], lows[2 * i + 1], highs[2 * i + 1]};
             pin(weights[i]);
         }
+        // This panel has arrived, and nobody still reads the one before, whose slot is next.
+        wait_at(PANEL_BARRIER, THREADS);
         uint64_t described =
-            describe_swizzled(shared_address(memory.stages.panels[(unsigned)panel % PANEL_SLOTS]));
+            describe_swizzled(shared_address(memory.stages.panels[panel % PANEL_SLOTS]));
         if (inputs.units > 3)
-            multiply_panel<4>(sums, weights, described);
+            start_panel<4>(sums, weights, described);
         else if (inputs.units == 3)
-            multiply_panel<3>(sums, weights, described);
+            start_panel<3>(sums, weights, described);
         else if (inputs.units == 2)
-            multiply_panel<2>(sums, weights, described);
+            start_panel<2>(sums, weights, described);
         else
-            multiply_panel<1>(sums, weights, described);
+            start_panel<1>(sums, weights, described);
+        wait_for_copies<1>();
+        publish_shared();
+        fetch(panel + AHEAD);
+        wait_for_products<0>();
         pin(sums);
+#pragma unroll
+        for (uint4 &step : weights)
+            pin(step);
     }
 }
 

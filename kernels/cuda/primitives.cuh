@@ -142,7 +142,12 @@ __device__ __forceinline__ const float4 &floats4(const float *first) {
 }
 
 __device__ __forceinline__ float4 sigmoid4(float4 v) {
-    auto of = [](float x) { return __fdividef(1, 1 + __expf(-x)); };
+    // Without .ftz each of the two would take four instructions.
+    auto of = [](float x) {
+        x *= -(float)M_LOG2E;
+        asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+        return x;
+    };
     return {of(v.x), of(v.y), of(v.z), of(v.w)};
 }
 

@@ -135,10 +135,14 @@ template <bool Tuned>
 struct head_output {
     int head, column;
     bool is_inside;
+    tensor output; // from the lane's first column on
 
     __device__ head_output(const delta_net_args &args, int head)
         : head(head), column(4 * (threadIdx.x % WARP)),
-          is_inside(column < shape_of<Tuned>(args).value_dim) {}
+          is_inside(Tuned || column < args.shape.value_dim), output(typed<Tuned>(args.output)) {
+        output.data = static_cast<char *>(output.data) +
+                      (delta_output_column(&args, head) + column) * element_bytes(output.type);
+    }
 
     __device__ float4 gain(const delta_net_args &args) const {
         return floats4(args.gain + (is_inside ? column : 0));
@@ -155,12 +159,11 @@ struct head_output {
     }
 
     // By a warp. `values` are zeros past the head's.
-    __device__ void store(const delta_net_args &args, int index, float4 values, float4 factors,
-                          bool is_wanted = true) const {
+    __device__ void store(const delta_net_args &args, int index, float4 values,
+                          float4 factors) const {
         float mean = warp_sum(dot(values, values)) * (1.0f / shape_of<Tuned>(args).value_dim);
-        if (is_inside && is_wanted)
-            store4(typed<Tuned>(args.output), index, delta_output_column(&args, head) + column,
-                   factors * (rsqrtf(mean + args.epsilon) * values));
+        if (is_inside)
+            store4(output, index, 0, factors * (rsqrtf(mean + args.epsilon) * values));
     }
 };
 

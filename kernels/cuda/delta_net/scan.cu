@@ -1,5 +1,5 @@
 // Takes a head through a run's chunks. Two warpgroups have half of its state each, and multiply on
-// wgmma. A third fetches the chunks, and norms, gates and stores their outputs.
+// wgmma. A third norms, gates and stores the outputs, and one more warp fetches the chunks.
 #include "chunks.cuh"
 
 #include "cuda/attention/instructions.cuh"
@@ -8,7 +8,7 @@
 namespace {
 
 constexpr int DIM = DELTA_MOST_DIM, STAGES = 3, STEPS = CHUNK / 16;
-constexpr int MULTIPLIERS = 2 * WARPGROUP, THREADS = MULTIPLIERS + WARPGROUP;
+constexpr int MULTIPLIERS = 2 * WARPGROUP, THREADS = MULTIPLIERS + 2 * WARPGROUP;
 constexpr int WARP_ROWS = CHUNK / (WARPGROUP / WARP); // of outputs
 
 // In the order of their kinds. Rows past the chunk's are zeros.
@@ -27,7 +27,7 @@ struct workspace {
     chunk_stage stages[STAGES];
     alignas(16) chunk_outputs outputs;
     chunk_decays decays[STAGES];
-    mbarrier filled[STAGES], outputs_full, outputs_free;
+    mbarrier filled[STAGES], emptied[STAGES], outputs_full, outputs_free;
 };
 
 // A run's chunks in turn.
@@ -203,11 +203,12 @@ __device__ __forceinline__ void run_multiplier(const delta_net_args &args, works
                 state.recall(space.stages[slot], results, changes);
                 state.solve(space.stages[slot], space.decays[slot], results, changes);
                 state.apply(space.stages[slot], space.decays[slot], results, changes);
+                publish_shared(); // or else the next copy can overtake this warp's loads
+                space.emptied[slot].arrive();
                 space.outputs_free.wait_watched(turn ^ 1);
 #pragma unroll
                 for (int i = 0; i < CHUNK / 2; i++)
                     space.outputs[state.column(i)][state.value(i)] = results[i];
-                publish_shared(); // or else the next copy can overtake this warp's loads
                 space.outputs_full.arrive();
 #pragma unroll 1
                 for (int i = 0; i < 2; i++)
@@ -250,47 +251,65 @@ __device__ void fetch_chunk(const delta_net_args &args, const prepared_rows &fro
     space.filled[slot].arrive_expecting(lane < PANELS ? count * LINE_BYTES : 0);
 }
 
-// Its waits are the whole block's deadline. Outputs show that both multipliers have read the
-// state's old position, and have done with the chunk's stage.
-__device__ void run_storer(const delta_net_args &args, const prepared_rows &from,
-                           workspace &space) {
-    int warp = threadIdx.x % WARPGROUP / WARP, first = warp * WARP_ROWS, slot = 0, turn = 0;
-    head_output<true> output(args, blockIdx.x);
-    float4 gain = output.gain(args);
+__device__ void run_fetcher(const delta_net_args &args, const prepared_rows &from,
+                            workspace &space) {
+    ring_cursor<STAGES> stage;
     for_each_run(args.batch, [&](chunk_cursor chunk) {
-        chunk_cursor fetched = chunk;
-        // The warps take turns.
-        auto fetch = [&](int to) {
-            if (!fetched.is_left())
-                return;
-            if (warp == to)
-                fetch_chunk(args, from, fetched, space, to);
-            fetched.advance();
-        };
 #pragma unroll 1
-        for (int i = 0; i < STAGES; i++)
-            fetch((slot + i) % STAGES);
+        for (; chunk.is_left(); chunk.advance(), stage.advance()) {
+            space.emptied[stage.slot].wait(stage.parity ^ 1);
+            fetch_chunk(args, from, chunk, space, stage.slot);
 #pragma unroll 1
-        for (; chunk.is_left(); slot = (slot + 1) % STAGES, turn ^= 1) {
+            for (int i = threadIdx.x % WARP; i < 2 * chunk_rows(chunk.row); i += WARP)
+                prefetch_l2(static_cast<const uint16_t *>(args.gates.data) +
+                            (size_t)(chunk.index + i / 2) * args.gates.width + blockIdx.x * DIM +
+                            i % 2 * DIM / 2);
+        }
+    });
+}
+
+// Its waits are the whole block's deadline. Outputs show that both multipliers have read the
+// state's old position. Rows past a chunk's repeat its last, so that no row needs a branch.
+__device__ void run_storer(const delta_net_args &args, workspace &space) {
+    constexpr int AT_ONCE = 2;
+    int first = threadIdx.x % WARPGROUP / WARP * WARP_ROWS, turn = 0;
+    head_output<true> output(args, blockIdx.x);
+    settle(output.output.data);
+    float4 gain = output.gain(args);
+    const uint2 *all_gates =
+        static_cast<const uint2 *>(args.gates.data) + (blockIdx.x * DIM + output.column) / 4;
+    auto gates_at = [&](int index, int count, int i) {
+        return all_gates[(unsigned)(index + min(first + i, count - 1)) *
+                         ((unsigned)args.gates.width / 4)];
+    };
+    for_each_run(args.batch, [&](chunk_cursor chunk) {
+        uint2 gates[WARP_ROWS]; // they are loaded a chunk ahead
+#pragma unroll
+        for (int i = 0; i < WARP_ROWS; i++)
+            gates[i] = gates_at(chunk.index, chunk_rows(chunk.row), i);
+#pragma unroll 1
+        for (; chunk.is_left(); turn ^= 1) {
             int index = chunk.index, count = chunk_rows(chunk.row);
             chunk.advance();
-            int tap = tapping_slot(args, chunk.index - 1);
-            uint2 gates[WARP_ROWS];
-#pragma unroll
-            for (int i = 0; i < WARP_ROWS; i++)
-                gates[i] = static_cast<const uint2 *>(
-                    args.gates
-                        .data)[((size_t)(index + min(first + i, count - 1)) * args.gates.width +
-                                blockIdx.x * DIM + output.column) /
-                               4];
+            int tap = tapping_slot(args, chunk.index - 1),
+                next_count = max(chunk_rows(chunk.row), 1);
             space.outputs_full.wait(turn);
 #pragma unroll
-            for (int i = 0; i < WARP_ROWS; i++)
-                output.store(args, index + first + i,
-                             floats4(&space.outputs[first + i][output.column]),
-                             output.factors(args, gain, unpack_bf16(gates[i])), first + i < count);
+            for (int group = 0; group < WARP_ROWS; group += AT_ONCE) {
+                float4 values[AT_ONCE], factors[AT_ONCE];
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; i++) {
+                    values[i] =
+                        floats4(&space.outputs[min(first + group + i, count - 1)][output.column]);
+                    factors[i] = output.factors(args, gain, unpack_bf16(gates[group + i]));
+                    gates[group + i] = gates_at(chunk.index, next_count, group + i);
+                }
+#pragma unroll
+                for (int i = 0; i < AT_ONCE; i++)
+                    output.store(args, index + min(first + group + i, count - 1), values[i],
+                                 factors[i]);
+            }
             space.outputs_free.arrive();
-            fetch(slot);
             if (threadIdx.x == MULTIPLIERS && tap >= 0)
                 *delta_state_of(&args, tap, blockIdx.x).settled = chunk.row.position;
         }
@@ -307,20 +326,26 @@ __global__ void __launch_bounds__(THREADS, 1)
     workspace &space = *reinterpret_cast<workspace *>(panels);
     start_next();
     if (threadIdx.x == 0) {
-        for (mbarrier &filled : space.filled)
-            filled.init(WARP);
+        for (int i = 0; i < STAGES; i++) {
+            space.filled[i].init(WARP);
+            space.emptied[i].init(MULTIPLIERS);
+        }
         space.outputs_full.init(MULTIPLIERS);
         space.outputs_free.init(WARPGROUP);
         publish_barriers();
     }
     __syncthreads();
     wait_for_inputs();
-    if (warpgroup_index() < 2) {
+    if (int role = warpgroup_index(); role < 2) {
         raise_registers<200>();
         run_multiplier(args, space);
+    } else if (role == 2) {
+        lower_registers<80>();
+        run_storer(args, space);
     } else {
-        lower_registers<104>();
-        run_storer(args, from, space);
+        lower_registers<32>();
+        if (threadIdx.x % WARPGROUP < WARP)
+            run_fetcher(args, from, space);
     }
 }
 

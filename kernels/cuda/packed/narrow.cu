@@ -14,8 +14,6 @@ constexpr int WARPS = 8, THREADS = WARPS * WARP, BLOCKS_PER_SM = 4;
 constexpr int SEGMENT_PADDING = 4 * PIECE; // at most, for a row
 // Of a tile of gate or of `up`: 2,560 columns of NVFP4 or Q4_K. Other products have twice that.
 constexpr int HALF_BYTES = TILE_ROWS * (1440 + SEGMENT_PADDING);
-// Of each step a lane decodes a group, so that it works a group's scales out once.
-constexpr int GROUP_COLUMNS = 32, STEP_COLUMNS = 4 * GROUP_COLUMNS;
 constexpr int MOST_ADDING_PARTIES = 4;
 // What a launch may ask L2 for ahead of its use, and expect to find there.
 constexpr size_t EARLY_BYTES = 24 << 20, LATER_BYTES = 8 << 20; // the second is of one matrix
@@ -83,15 +81,6 @@ struct staged_rows {
         return to + index * stride + (is_whole ? 0 : skew_of(from + index * row_bytes));
     }
 };
-
-// sums += 16 weight rows, of which this lane has `low` and `high`, by 8 inputs, over four runs.
-__device__ __forceinline__ void multiply_run(float (&sums)[4], const run_pairs &low,
-                                             const run_pairs &high, uint4 first, uint4 second) {
-    mma_bf16(sums, {low[0], high[0], low[1], high[1]}, first.x, first.y);
-    mma_bf16(sums, {low[2], high[2], low[3], high[3]}, first.z, first.w);
-    mma_bf16(sums, {low[4], high[4], low[5], high[5]}, second.x, second.y);
-    mma_bf16(sums, {low[6], high[6], low[7], high[7]}, second.z, second.w);
-}
 
 // This warp's steps of a segment. `codes` and `scales` are of this lane's two rows.
 template <typename Layout>

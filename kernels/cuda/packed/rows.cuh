@@ -11,6 +11,8 @@ namespace packed {
 
 constexpr int TILE_ROWS = 16;
 constexpr int PIECE = 16; // bytes of a copy
+// On mma a lane decodes a group of each step, so that it works the group's scales out once.
+constexpr int GROUP_COLUMNS = 32, STEP_COLUMNS = 4 * GROUP_COLUMNS;
 
 constexpr int columns_of_block(matrix_format format) {
     return BLOCK_FORMATS(BLOCK_COLUMNS_IF) 1;
@@ -77,6 +79,15 @@ struct row_layout {
             decode_block<Format, ALIGNED>(own, column % BLOCK, pairs);
     }
 };
+
+// sums += 16 weight rows, of which this lane has `low` and `high`, by 8 inputs, over four runs.
+__device__ __forceinline__ void multiply_run(float (&sums)[4], const run_pairs &low,
+                                             const run_pairs &high, uint4 first, uint4 second) {
+    mma_bf16(sums, {low[0], high[0], low[1], high[1]}, first.x, first.y);
+    mma_bf16(sums, {low[2], high[2], low[3], high[3]}, first.z, first.w);
+    mma_bf16(sums, {low[4], high[4], low[5], high[5]}, second.x, second.y);
+    mma_bf16(sums, {low[6], high[6], low[7], high[7]}, second.z, second.w);
+}
 
 template <matrix_format Format>
 struct format_tag {

@@ -37,6 +37,9 @@ struct work_size {
     int routed_rows, routed_cols, routed_parties;
 };
 
+// False, and nothing is launched, unless the experts are small, alike, and have a few rows.
+bool ran_whole_layer(device *dev, const experts_args &args);
+
 void launch_narrow(device *dev, const work &all, work_size size);
 // Its inputs are made by `interleave`, and so are its activations.
 void launch_wide(device *dev, const work &all, work_size size);
@@ -68,6 +71,11 @@ __device__ __forceinline__ expert entry_of(const expert *entry) {
     expert found;
     memcpy(&found, words, sizeof found);
     return found;
+}
+
+__device__ __forceinline__ float activation(float gate, float up, float limit) {
+    float2 clamped = clamp_gate_and_up(gate, up, limit);
+    return __fdividef(clamped.x, 1 + __expf(-clamped.x)) * clamped.y;
 }
 
 // In shared memory.
@@ -136,8 +144,7 @@ struct job {
     }
 
     __device__ __forceinline__ float activate(int index, float gate, float up, float limit) const {
-        float2 clamped = clamp_gate_and_up(gate, up, limit);
-        return __fdividef(clamped.x, 1 + __expf(-clamped.x)) * clamped.y * weights[index];
+        return activation(gate, up, limit) * weights[index];
     }
 };
 

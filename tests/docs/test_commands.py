@@ -23,7 +23,7 @@ NOT_RUN = {
 }
 # Commands that are skipped where something is missing.
 NEEDS = {
-    r"micromamba": lambda: shutil.which("micromamba"),
+    r"micromamba|shoal-libraries": lambda: shutil.which("micromamba"),
     r"llama_cpp": lambda: shutil.which("llama-bench"),
     r"reference\.(make_|cut_)": lambda: importlib.util.find_spec("torch"),
     r"bench\.masks": (ROOT.parent / "shared/data/deepseek-v4").exists,
@@ -40,6 +40,7 @@ FILLED_IN = {
     "SHOAL_KEY=...": "SHOAL_KEY=$(shoal keys add guest)",
     "SHOAL_API_KEY=shoal-...": "SHOAL_API_KEY=$(env -u SHOAL_RUN_DIR shoal keys add guest)",
     "/project/shoal": "$(mkdir -p ~/project && echo ~/project)",
+    "~/shoal-libraries": "$(dirname ~)/shoal-libraries",  # here, home is the checkout
     "kill -USR1 PID": "kill -USR1 $FIRST_SERVER",
     "answers.jsonl --serve": "answers-$$.jsonl --serve",  # or else no line would be left
     "--aspect-ratio 9:16": "--size 64x96",

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from harness import ROOT
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# tests/pack leaves them out.
+PAGES = {path.name: path for path in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]}
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 # Inline code that begins so is a whole command. Inline `shoal …` only names one, or some flags.
 INLINE_COMMAND = re.compile(

@@ -58,6 +58,8 @@ TRAINED = "running.md", "verify.md"  # MODEL is SmolLM2 there
 BENCHMARKS = "performance.md"  # a test for each command
 QUICK = "http-api.md", "security.md", "agents.md"
 
+pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+
 
 def is_run(command):
     return not any(re.fullmatch(pattern, command) for pattern in NOT_RUN.values())

@@ -33,7 +33,7 @@ RACE_CASES = [
     "sparse_attention/packed/r128/h32/k0/one-run",
     "paged_attention/bf16/2:2x128/ragged",
     "delta_net/bf16/6:2x128x128/r gate_streams/bf16/512x320/added/2",
-    "block_attention/bf16/3:1x256/r",
+    "block_attention/bf16/3:1x256/r gate_streams/bf16/512x320/added/12",
 ]
 
 

@@ -42,7 +42,7 @@ void packed_linear(device *dev, const linear_args &args) {
 }
 
 void packed_experts(device *dev, const experts_args &args) {
-    if (!getenv("SHOAL_NO_WHOLE_LAYER") && ran_whole_layer(dev, args))
+    if (ran_whole_layer(dev, args))
         return;
     bool is_wide = args.count > MOST_NARROW_ROWS || !terms_fit(args);
     int width = args.input.width, pairs = args.count * args.pick_count;

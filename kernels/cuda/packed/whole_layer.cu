@@ -25,7 +25,7 @@ constexpr int MOST_BLOCKS = 5 * WARP;
 constexpr unsigned FLYING_BYTES = 72 << 10;
 // Both leave room for a block of the router, or of the cache's fetch.
 constexpr int REGISTERS = 72, MOST_BYTES = 206 << 10;
-constexpr size_t UPCOMING_BYTES = 8 << 20;
+constexpr size_t UPCOMING_BYTES = 14 << 20;
 
 enum named_barrier {
     PLANNERS = 1,

@@ -201,10 +201,19 @@ void qwen4_end_layer(const model *base, const forward_args *step, int index) {
     comm_all_reduce(step->team, self->buffers.branch.data, (size_t)step->batch.count * self->width);
 }
 
+// As a hint: `down`, and `up` too where it is the next in memory.
+static matrix weights_of(const stream_gates *gates) {
+    matrix both = gates->down;
+    if ((uintptr_t)gates->up.data == (uintptr_t)both.data + matrix_data_bytes(&both) &&
+        gates->up.format == both.format)
+        both.rows *= 2;
+    return both;
+}
+
 // Nothing of another stage's.
 static matrix first_read_by(const qwen4 *self, int index) {
-    return index < self->base.end_layer ? self->layers[index].attention_gates.down
-           : is_last_stage(&self->base) ? self->head_gates.down
+    return index < self->base.end_layer ? weights_of(&self->layers[index].attention_gates)
+           : is_last_stage(&self->base) ? weights_of(&self->head_gates)
                                         : (matrix){0};
 }
 

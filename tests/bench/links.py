@@ -8,6 +8,7 @@ rates and the link's. Other work can only slow a round, so the best counts.
 
 import argparse
 import json
+import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,10 @@ class Rig:
         # A core is a host here.
         trials = [plan(self.model, *COMMON, "--hardware", "cpu")["hardware"] for _ in range(rounds)]
         best = {key: max(host[key] for host in trials) for key in trials[0] if key != "like"}
-        for key in "operation_seconds", "row_seconds", "staging_seconds":
+        for key in "operation_seconds", "row_seconds":
             best[key] = min(host[key] for host in trials)
+        # It is a difference of two times, so other work can also lower it.
+        best["staging_seconds"] = statistics.median(host["staging_seconds"] for host in trials)
         self.hardware.write_text(json.dumps(best | {"like": "cpu", "ranks_per_host": 1}))
 
     def predict(self, flags: list[object], rate: float, load: list[object]) -> Any:

@@ -53,7 +53,9 @@ struct mbarrier {
         return passed;
     }
 
-    // Only for what the block itself will do: after seconds the kernel fails rather than hang.
+    // Only for what the block itself will do: after seconds the kernel fails rather than hang. The
+    // kernel before may be waiting for a peer, under a longer deadline, so that time does not
+    // count.
     __device__ __forceinline__ void wait(int parity) {
         for (uint32_t tries = 0;; tries++) {
             uint32_t passed;
@@ -64,6 +66,8 @@ struct mbarrier {
                          : "memory");
             if (passed)
                 return;
+            if (tries == 1u << 23)
+                wait_for_inputs();
             if (tries == 1u << 24)
                 __trap();
         }

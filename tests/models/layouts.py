@@ -170,3 +170,7 @@ def assert_teams_kept_step(steps, teams):
     assert min(busy) == 1
     assert max(busy) > 1
     return together
+
+
+def ranks_of(cluster):
+    return [rank["pid"] for rank in cluster.status()["groups"][0]["ranks"]]

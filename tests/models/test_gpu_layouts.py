@@ -1,5 +1,9 @@
 """Layouts of GPU ranks give what one rank gives. Ranks may share a GPU."""
 
+import os
+import signal
+import threading
+
 import pytest
 from gpu_rig import DEVICE, MARKS, ON_GPU
 from layouts import (
@@ -9,6 +13,7 @@ from layouts import (
     Subjects,
     arithmetic,
     assert_teams_kept_step,
+    ranks_of,
     run_in_halves,
     skewed,
     write_usage,
@@ -115,3 +120,15 @@ def test_halves_with_copies_of_experts(subjects, tmp_path, name, precision, tp, 
     in_graphs, log = run_in_halves(subjects, name, precision, flags)
     assert in_graphs == (ON_GPU and transport != "ucx")
     assert f"balance: {2 * tp} copies a layer" in log
+
+
+def test_a_product_outwaits_a_late_peer(subjects):
+    """It starts behind the exchange, and its own barriers give up after 17 s at most."""
+    flags = ["--tp", 2, "--transport", "peer", "--hang-timeout", 60, "--max-rows", 8]
+    how = arithmetic("native")
+    with subjects.cluster("real", *flags, **how) as recorder:
+        late = ranks_of(recorder.cluster)[1]
+        os.kill(late, signal.SIGSTOP)
+        threading.Timer(19, os.kill, (late, signal.SIGCONT)).start()
+        subjects.assert_as_one_rank("real", [recorder.complete(*REQUESTS[0])], **how)
+        assert " is gone" not in recorder.cluster.log()

@@ -25,6 +25,7 @@ RACE_CASES = [
     "linear/split_4/13",
     "experts/guests/13",
     "experts/packed_mixed/4 experts/packed_nvfp4/33 linear/packed_short/20",
+    "experts/packed_layer_q5_k/5",
     "experts/one_expert/70",
     "mix_streams/chain/bf16/3x4096 route/v4/8 sample/top_p/1x store_entries/packed/r4/h0/k0/decode",
     "select_entries/packed/r4/h8/k16/ragged paged_attention/bf16/9:3x64/d",
@@ -34,6 +35,7 @@ RACE_CASES = [
     "paged_attention/bf16/2:2x128/ragged",
     "delta_net/bf16/6:2x128x128/r gate_streams/bf16/512x320/added/2",
     "block_attention/bf16/3:1x256/r gate_streams/bf16/512x320/added/12",
+    "block_attention/bf16/3:1x256/long_prompts",
 ]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from layouts import MODELS, REQUESTS, Subjects, assert_teams_kept_step
+from layouts import MODELS, REQUESTS, Subjects, assert_teams_kept_step, ranks_of
 
 from harness import failed_start, shoal
 
@@ -114,10 +114,6 @@ def test_teams_that_start_and_stop_at_random(subjects, dp, tp):
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(client, range(3)))
         assert_stops_quietly(cluster)
-
-
-def ranks_of(cluster):
-    return [rank["pid"] for rank in cluster.status()["groups"][0]["ranks"]]
 
 
 def processor_seconds(pid):

@@ -63,6 +63,7 @@ struct layer_plan {
     uint16_t *hidden; // by pair, and then the shared expert's by row
     float *letters;   // [block that falls][block]: that one has risen
     int falling_blocks;
+    bool lanes_arrive_singly;
     // Dynamic shared memory has the ring, the hidden values, and SHARE_SLOTS of shares.
     unsigned ring_bytes, hidden_bytes, share_quads; // the last is for a warp
     unsigned upcoming_bytes;                        // for each block
@@ -385,7 +386,7 @@ class multiplier {
     __device__ __forceinline__ void end_unit(const part_shape &shape) {
         publish_shared(); // or else the next copy can overtake this warp's loads
         __syncwarp();
-        if (is_elected())
+        if (is_elected() | plan.lanes_arrive_singly)
             line.done[unit.slot()].arrive();
         unit.advance(shape.unit_bytes);
     }
@@ -542,7 +543,7 @@ __device__ void begin_pipeline(const layer_plan &plan, pipeline &line) {
     int own = threadIdx.x;
     if (own < SLOTS) {
         line.landed[own].init(1);
-        line.done[own].init(WARPS);
+        line.done[own].init(plan.lanes_arrive_singly ? WARPS * WARP : WARPS);
         if (own < SHARE_SLOTS)
             line.shares_free[own].init(WARP);
         publish_barriers();
@@ -639,6 +640,7 @@ bool ran_whole_layer(device *dev, const experts_args &args) {
                                    {nullptr, nullptr, args.routed_format, width, hidden}, pairs);
     plan.letters = letterbox(dev);
     plan.falling_blocks = falling_blocks;
+    plan.lanes_arrive_singly = dev->lanes_arrive_singly;
     plan.upcoming_bytes =
         MIN(matrix_data_bytes(&args.upcoming), UPCOMING_BYTES) / blocks / PIECE * PIECE;
     if (!share_memory(plan))

@@ -188,6 +188,29 @@ static void note_death(supervisor *self, int index) {
     free(cause);
 }
 
+// A user's mpiruns on a host share one scratch folder, which each removes if it is empty, also
+// while another is making it. Where that happens in a restart, the next one follows anyway.
+static bool lost_race_to_start(const supervisor *self, int index) {
+    enum {
+        MOST_TRIES = 3
+    };
+    const char *notice = self->children[index].first_notice;
+    return !self->ready && !self->stop_requests && self->restarts[index].life < MOST_TRIES &&
+           notice && strstr(notice, "A call to mkdir was unable");
+}
+
+static shoal_status launch_child(supervisor *self, int index) {
+    restart_begin_life(&self->restarts[index]);
+    child *started = &self->children[index];
+    child_free(started);
+    *started = (child){.output = -1};
+    if (index == 0)
+        return launch_coordinator(&self->plan, started);
+    if (self->values->renew)
+        return launch_jobs(&self->plan, started);
+    return launch_group(&self->plan, index - 1, self->restarts[index].life, started);
+}
+
 static void note_end(supervisor *self, int index, int wait_status) {
     child *ended = &self->children[index];
     // A launcher that was killed leaves its ranks behind, and a stopped one cannot end by itself.
@@ -202,6 +225,11 @@ static void note_end(supervisor *self, int index, int wait_status) {
     bool is_cancelled = self->stop_requests > 0 && getenv("SLURM_JOB_ID");
     if (self->terminating || is_cancelled || (self->ready && wait_status == 0 && !was_given_up))
         return;
+    if (lost_race_to_start(self, index)) {
+        if (launch_child(self, index) != SHOAL_OK)
+            note_death(self, index);
+        return;
+    }
     child_explain_end(ended);
     // Open MPI can crash while it cleans up, when every request has been answered.
     bool is_drained = self->stop_requests && !self->values->join && !coordinator_runs(self);
@@ -209,18 +237,6 @@ static void note_end(supervisor *self, int index, int wait_status) {
         log_warning("on the way out, %s", status_message());
     else
         note_death(self, index);
-}
-
-static shoal_status launch_child(supervisor *self, int index) {
-    restart_begin_life(&self->restarts[index]);
-    child *started = &self->children[index];
-    child_free(started);
-    *started = (child){.output = -1};
-    if (index == 0)
-        return launch_coordinator(&self->plan, started);
-    if (self->values->renew)
-        return launch_jobs(&self->plan, started);
-    return launch_group(&self->plan, index - 1, self->restarts[index].life, started);
 }
 
 // Ends the launchers of dead groups and starts what is due. Returns the seconds until it next must.

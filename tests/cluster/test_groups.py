@@ -1,6 +1,7 @@
 """Groups that join a running cluster, share its requests, and leave."""
 
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,6 +86,24 @@ def test_a_cluster_lasts_as_long_as_any_group(tiny_llama, tmp_path, monkeypatch)
         assert len(tokens_of(cluster)) == 8
         assert guest.stop() == 0
         assert cluster.process.wait(60) == 0
+
+
+def test_an_mpirun_that_loses_its_scratch_folder_is_started_again(tiny_llama, tmp_path):
+    def failing(times):
+        fake = tmp_path / str(times) / "mpirun"
+        fake.parent.mkdir()
+        fake.write_text(f"""#!/bin/sh
+echo >>"$0.tries"
+[ "$(wc -l <"$0.tries")" -gt {times} ] && exec {shutil.which("mpirun")} "$@"
+printf '%s\\n' {"-" * 74} 'A call to mkdir was unable to create the desired directory:' {"-" * 74}
+exit 1
+""")
+        fake.chmod(0o755)
+        return {"PATH": f"{fake.parent}:{os.environ['PATH']}"}
+
+    with serve(tiny_llama, env=failing(2)) as cluster:
+        assert len(tokens_of(cluster)) == 8
+    assert "A call to mkdir was unable" in failed_start(tiny_llama, env=failing(3))
 
 
 def test_a_group_with_another_checkpoint_is_refused(tiny_llama, tmp_path):

@@ -359,6 +359,7 @@ __device__ void run_adder(const layer_plan &plan, pipeline &line, uint8_t *memor
             }
         });
     }
+    line.hidden_landed.arrive(); // every lane has done with the shares, which store() overwrites
     meet_other_blocks(plan, line, memory);
 }
 
@@ -550,7 +551,7 @@ __device__ void begin_pipeline(const layer_plan &plan, pipeline &line) {
     } else if (own == WARP) {
         line.located.init(MOST_PAIRS);
         line.planned.init(MOST_PAIRS);
-        line.hidden_landed.init(1);
+        line.hidden_landed.init(1 + WARP);
         publish_barriers();
     } else if (own == 2 * WARP && args.shared.gate.rows) {
         locate(line.jobs[0], args.shared);

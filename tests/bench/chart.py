@@ -77,7 +77,10 @@ def beside_baselines(tables: Tables) -> list[Bar]:
         by_times("transformers: 4 layers of V4, decode", "A decoded token", "transformers"),
         by_times("transformers: 4 layers of V4, prefill", "Prefill of 2,304", "transformers"),
         by_times("cuBLASLt: an FP8 product, 1 row", "`wo_b`", blas),
-        by_times("cuBLASLt: an FP8 product, 4,096 rows", "`wo_b` at 4,096 rows", blas),
+        Bar(
+            "cuBLAS and cuDNN: a block of H3, on an H200",
+            tables.first("All of it", "The libraries") / tables.first("All of it", "NVFP4"),
+        ),
         by_rates("llama.cpp: trained SmolLM2 on 2 cores, decode", rebuilt, "Decode"),
         by_rates("llama.cpp: trained SmolLM2 on 2 cores, prefill", rebuilt, "Prefill"),
     ]

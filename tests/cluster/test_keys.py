@@ -215,6 +215,9 @@ def test_a_revocation_counts_even_if_the_first_read_of_it_fails(tmp_path, model)
     key = add(tmp_path, "ada")
     with coordinator(tmp_path, model) as server:
         server.team()
+        # The start still opens files, until the loop has published itself and turned again.
+        wait_until((server.run_dir / "cluster.json").exists, "cluster.json")
+        assert server.http.get("/health").status_code == 200
         pid = server.process.pid
         limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))

@@ -8,15 +8,21 @@ namespace narrow {
 
 constexpr float E2M1_FROM_F16 = 0x1p14f;
 
+// Left to itself, the compiler moves masks past the product, and ends with more instructions.
+__device__ __forceinline__ uint32_t multiply_add(uint32_t value, uint32_t factor, uint32_t term) {
+    asm("mad.lo.u32 %0, %0, %1, %2;" : "+r"(value) : "r"(factor), "r"(term));
+    return value;
+}
+
 // Eight E2M1 codes as FP16 pairs in a unit's order, at their values over E2M1_FROM_F16. A code is
 // shifted to bits 9 to 12, and the addition carries its sign from there to bit 15.
-__device__ __forceinline__ void widen_e2m1(uint32_t word, uint32_t (&pairs)[4]) {
-    constexpr uint32_t CARRY = 0x70007000u, KEPT = 0x8e008e00u;
+__device__ __forceinline__ void widen_e2m1(uint32_t word, uint32_t carry, uint32_t (&pairs)[4]) {
+    constexpr uint32_t KEPT = 0x8e008e00u;
     uint32_t even = word & 0x0f0f0f0fu, odd = word - even;
-    pairs[0] = (even * 512 + CARRY) & KEPT;
-    pairs[1] = (odd * 32 + CARRY) & KEPT;
-    pairs[2] = (even * 2 + CARRY) & KEPT;
-    pairs[3] = ((odd >> 3) + CARRY) & KEPT;
+    pairs[0] = multiply_add(even, 512, carry) & KEPT;
+    pairs[1] = multiply_add(odd, 32, carry) & KEPT;
+    pairs[2] = multiply_add(even, 2, carry) & KEPT;
+    pairs[3] = ((odd >> 3) + carry) & KEPT;
 }
 
 // The `unit`-th eight weights of a 16-byte piece.
@@ -53,6 +59,12 @@ __device__ __forceinline__ float scale_in_word(uint32_t word, int byte) {
 // again for every stage, from special registers that are slow to read.
 __device__ __forceinline__ uint32_t kept(uint32_t value) {
     return __shfl_sync(ALL_LANES, value, threadIdx.x % WARP);
+}
+
+// In a register, so that a shift and this addition are one multiply-add. With a constant they would
+// share a half-rate pipe with the masks, which sets the whole loop's speed.
+__device__ __forceinline__ uint32_t e2m1_carry() {
+    return kept(0x70007000u + own_thread() / THREADS);
 }
 
 template <typename T>
@@ -122,8 +134,8 @@ class chunk_reader {
                 if (i % 2 == 0)
                     load_fragments<false>(words, weights + stage + 16 * group);
                 uint32_t low[4], high[4];
-                widen_e2m1(words[i % 2 * 2], low);
-                widen_e2m1(words[i % 2 * 2 + 1], high);
+                widen_e2m1(words[i % 2 * 2], carry, low);
+                widen_e2m1(words[i % 2 * 2 + 1], carry, high);
                 float part[4] = {};
                 multiply_unit<Format>(part, low, high, load_input(chunk, 4 * group, x[0]));
 #pragma unroll
@@ -167,6 +179,7 @@ class chunk_reader {
         }
     }
 
+    const uint32_t carry = e2m1_carry();
     uint32_t weights, scales, skews, input, input_scales; // this lane's, for chunk 0 of stage 0
     bool has_input;
     uint4 x[2] = {};

@@ -17,7 +17,8 @@
 
 enum {
     READERS = 12,
-    WINDOW_BYTES = 16 << 20,
+    LEAST_WINDOW_BYTES = 1 << 20,
+    MOST_WINDOW_BYTES = 16 << 20,
     REPORT_SECONDS = 3,
     STALL_SECONDS = 600,
     FILL_BATCH_BYTES = 1 << 28, // between looks at the clock
@@ -118,13 +119,21 @@ static shoal_status fill_parts(const weight_plan *plan, progress_meter *meter) {
 
 typedef ARRAY(weight_extent) window_list;
 
+// Network file systems like long reads. But memory is pinned some twenty times slower than it is
+// uploaded, so a small model has small buffers.
+static size_t window_bytes(const weight_plan *plan) {
+    size_t share = ROUND_UP(plan->memory.bytes / 1024 + 1, LEAST_WINDOW_BYTES);
+    return plan->dev->kind == DEVICE_CPU ? MOST_WINDOW_BYTES : MIN(share, MOST_WINDOW_BYTES);
+}
+
 static window_list cut_windows(const weight_plan *plan) {
     window_list windows = {0};
+    size_t step = window_bytes(plan);
     for (size_t i = 0; i < plan->extents.count; i++) {
         weight_extent whole = plan->extents.items[i];
-        for (size_t at = 0; at < whole.bytes; at += WINDOW_BYTES)
+        for (size_t at = 0; at < whole.bytes; at += step)
             ARRAY_PUSH(&windows,
-                       (weight_extent){whole.offset + at, MIN(whole.bytes - at, WINDOW_BYTES),
+                       (weight_extent){whole.offset + at, MIN(whole.bytes - at, step),
                                        whole.place + at, whole.diverted});
     }
     return windows;
@@ -163,20 +172,16 @@ static void *read_windows(void *argument) {
 }
 
 static shoal_status start_reader(const weight_plan *plan, window_list windows, size_t first_window,
-                                 reader *self) {
-    void *staging = NULL;
-    if (plan->dev->kind != DEVICE_CPU)
-        TRY(device_allocate_host(plan->dev, MIN(plan->memory.bytes, WINDOW_BYTES), &staging));
+                                 char *all_staging, reader *self) {
+    char *staging = all_staging ? all_staging + first_window * window_bytes(plan) : NULL;
     *self = (reader){
         .plan = plan, .windows = windows, .first_window = first_window, .staging = staging};
     sem_init(&self->may_read, 0, 1);
     sem_init(&self->has_read, 0, 0);
     int error = pthread_create(&self->thread, NULL, read_windows, self);
-    if (error) {
-        device_release_host(plan->dev, staging);
+    if (error)
         return FAIL(SHOAL_RESOURCE_EXHAUSTED, "cannot start a thread to read weights: %s",
                     strerror(error));
-    }
     return SHOAL_OK;
 }
 
@@ -194,7 +199,6 @@ static bool stop_reader(reader *self) {
     struct timespec deadline = from_now(REPORT_SECONDS);
     if (pthread_timedjoin_np(self->thread, NULL, &deadline) != 0)
         return false;
-    device_release_host(self->plan->dev, self->staging);
     sem_destroy(&self->may_read);
     sem_destroy(&self->has_read);
     return true;
@@ -228,18 +232,22 @@ static shoal_status collect_windows(const weight_plan *plan, window_list windows
 }
 
 static shoal_status read_parts(weight_plan *plan, progress_meter *meter) {
+    void *staging = NULL;
+    if (plan->dev->kind != DEVICE_CPU)
+        TRY(device_allocate_host(plan->dev, READERS * window_bytes(plan), &staging));
     window_list windows = cut_windows(plan);
     reader *readers = NEW(reader, READERS);
     size_t wanted = MIN(windows.count, READERS), started = 0;
     shoal_status status = SHOAL_OK;
     while (started < wanted &&
-           (status = start_reader(plan, windows, started, &readers[started])) == SHOAL_OK)
+           (status = start_reader(plan, windows, started, staging, &readers[started])) == SHOAL_OK)
         started++;
     if (status == SHOAL_OK)
         status = collect_windows(plan, windows, readers, meter);
     for (size_t i = 0; i < started; i++)
         plan->abandoned |= !stop_reader(&readers[i]);
     if (!plan->abandoned) {
+        device_release_host(plan->dev, staging);
         free(readers);
         free(windows.items);
     }

@@ -19,6 +19,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+static const double NOTED_STAGE_SECONDS = 0.01;
+
 static shoal_status check_one_of(const rank *self) {
     int ranks = (int)self->options.one_of;
     if (ranks && self->job.size > 1)
@@ -431,17 +433,35 @@ static bool applies(shoal_status (*stage)(rank *), const rank *self) {
 }
 
 shoal_status rank_start(rank *self) {
-    static shoal_status (*const stages[])(rank *) = {
-        open_model,      rank_open_device,  compare_ranks,       read_usage,     declare_model,
-        lengthen_chunks, rank_connect_team, connect_rail,        connect_column, check_memory,
-        open_station,    register_team,     rank_start_watchdog, load,           allocate_cache,
-        warm_up,
+    static const struct {
+        shoal_status (*run)(rank *);
+        const char *name;
+    } stages[] = {
+        {open_model, "opening the model"},
+        {rank_open_device, "opening the device"},
+        {compare_ranks, "comparing ranks"},
+        {read_usage, "reading expert usage"},
+        {declare_model, "declaring the model"},
+        {lengthen_chunks, "choosing the chunks"},
+        {rank_connect_team, "connecting the team"},
+        {connect_rail, "connecting to other teams"},
+        {connect_column, "connecting the stages"},
+        {check_memory, "checking memory"},
+        {open_station, "preparing handovers"},
+        {register_team, "registering"},
+        {rank_start_watchdog, "starting the watchdog"},
+        {load, "loading"},
+        {allocate_cache, "allocating the cache"},
+        {warm_up, "warming up"},
     };
     double began = clock_seconds();
     for (size_t i = 0; i < COUNT_OF(stages); i++) {
-        shoal_status status = applies(stages[i], self) ? stages[i](self) : SHOAL_OK;
+        double stage_began = clock_seconds();
+        shoal_status status = applies(stages[i].run, self) ? stages[i].run(self) : SHOAL_OK;
+        if (clock_seconds() - stage_began > NOTED_STAGE_SECONDS)
+            log_debug("%s took %.2f s", stages[i].name, clock_seconds() - stage_began);
         // Others may be inside a collective that this rank has left, and would not come to agree.
-        bool strands_others = stages[i] == warm_up && has_peers(self);
+        bool strands_others = stages[i].run == warm_up && has_peers(self);
         if (status != SHOAL_OK && strands_others)
             world_abort();
         TRY(rank_agree(self, status));

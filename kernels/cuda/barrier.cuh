@@ -27,6 +27,13 @@ struct mbarrier {
                      : "memory");
     }
 
+    // One arrival for the whole warp, or one for each lane where racecheck is to follow them.
+    __device__ __forceinline__ void arrive_as_warp(bool singly) {
+        __syncwarp();
+        if (is_elected() | singly)
+            arrive();
+    }
+
     // The phase also waits for this many bytes of bulk copies.
     __device__ __forceinline__ void arrive_expecting(uint32_t bytes) {
         asm volatile(

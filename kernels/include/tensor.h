@@ -33,6 +33,11 @@ HOST_DEVICE size_t element_bytes(element_type type) {
     return type == ELEMENT_F32 ? 4 : 2;
 }
 
+HOST_DEVICE tensor rows_from(tensor rows, size_t first) {
+    rows.data = (char *)rows.data + first * rows.width * element_bytes(rows.type);
+    return rows;
+}
+
 HOST_DEVICE float element_load(const void *data, element_type type, size_t index) {
     return type == ELEMENT_F32 ? ((const float *)data)[index]
                                : bf16_decode(((const uint16_t *)data)[index]);

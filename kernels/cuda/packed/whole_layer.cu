@@ -386,9 +386,7 @@ class multiplier {
 
     __device__ __forceinline__ void end_unit(const part_shape &shape) {
         publish_shared(); // or else the next copy can overtake this warp's loads
-        __syncwarp();
-        if (is_elected() | plan.lanes_arrive_singly)
-            line.done[unit.slot()].arrive();
+        line.done[unit.slot()].arrive_as_warp(plan.lanes_arrive_singly);
         unit.advance(shape.unit_bytes);
     }
 

@@ -13,7 +13,7 @@ static bool is_packed(const linear_args &args) {
 }
 
 static void note_untuned(device *dev, tensor input, matrix_format format, int rows) {
-    if (input.type == ELEMENT_BF16)
+    if (dev->measuring && input.type == ELEMENT_BF16)
         snprintf(dev->untuned_matrix, sizeof dev->untuned_matrix, "%s %d x %d", format_name(format),
                  rows, input.width);
 }

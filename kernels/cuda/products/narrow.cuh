@@ -74,7 +74,7 @@ class multiplier {
     }
 
     __device__ __forceinline__ void hand_in_shares() {
-        arrive_as_warp(line.shares.full, common);
+        line.shares.full.arrive_as_warp(common.lanes_arrive_singly);
         phases ^= 1;
     }
 
@@ -105,7 +105,7 @@ class multiplier {
                     reader.multiply(cursor.slot * STAGE_BYTES, chunk, sums);
                 // Without the fence, the next bulk copy can overtake this warp's loads.
                 publish_shared();
-                arrive_as_warp(barriers.free, common);
+                barriers.free.arrive_as_warp(common.lanes_arrive_singly);
                 cursor.advance(common.stages);
             } while ((chunk += WARPS) < chunks);
             if (Several)

@@ -74,12 +74,6 @@ struct stage_barriers {
     mbarrier full, free;
 };
 
-__device__ __forceinline__ void arrive_as_warp(mbarrier &barrier, const settings &common) {
-    __syncwarp();
-    if (is_elected() | common.lanes_arrive_singly)
-        barrier.arrive();
-}
-
 struct pipeline {
     span upcoming;
     job jobs[MAX_JOBS];

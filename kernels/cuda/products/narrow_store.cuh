@@ -125,7 +125,7 @@ class storer {
             float4 four = shares[i / 4];
             sums[i] = four.x, sums[i + 1] = four.y, sums[i + 2] = four.z, sums[i + 3] = four.w;
         }
-        arrive_as_warp(line.shares.free, common);
+        line.shares.free.arrive_as_warp(common.lanes_arrive_singly);
         add_pairs<8>(span > 1, sums);
         add_pairs<4>(span > 2, sums);
         add_pairs<2>(span > 4, sums);

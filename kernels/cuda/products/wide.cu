@@ -165,11 +165,6 @@ static void multiply_rows(device *dev, const linear_args &args, unsigned by_blas
     run(dev, all);
 }
 
-static tensor tensor_from_row(tensor whole, size_t row) {
-    whole.data = static_cast<char *>(whole.data) + row * whole.width * element_bytes(whole.type);
-    return whole;
-}
-
 void wide_linear(device *dev, const linear_args &args) {
     linear_args most = args;
     most.count -= args.count % BLAS_SCALES_UNIT;
@@ -179,9 +174,9 @@ void wide_linear(device *dev, const linear_args &args) {
         return;
     linear_args rest = args;
     rest.count -= most.count;
-    rest.input = tensor_from_row(args.input, most.count);
+    rest.input = rows_from(args.input, most.count);
     for (int i = 0; i < args.product_count; i++)
-        rest.products[i].output = tensor_from_row(args.products[i].output, most.count);
+        rest.products[i].output = rows_from(args.products[i].output, most.count);
     cuda_linear(dev, &rest);
 }
 

@@ -36,11 +36,6 @@ static inline const char *either(const config_reader *reader, const char *offici
     return config_find(reader, official) ? official : diffusers;
 }
 
-static inline tensor rows_from(tensor rows, size_t first) {
-    rows.data = (char *)rows.data + first * rows.width * element_bytes(rows.type);
-    return rows;
-}
-
 // What the other components must agree with.
 typedef struct h3_text_sizes {
     int width, vocab_size;

@@ -55,17 +55,16 @@ class multiplier {
         bool is_same = index && !work.input_by_slot && before.input == work.input;
         if (is_same && before.format == work.format)
             return;
-        if constexpr (Several) {
+        if (Several && index) { // the other warps may still be reading the last input
+            publish_shared();
+            sync_multipliers();
+        }
+        if (MayGate && is_same && before.format == MATRIX_FP8 && work.format == MATRIX_MXFP4) {
+            reorder_rows(memory + common.input, work.cols, Several ? common.count : 1);
+        } else if constexpr (Several) {
             row_stager<MayNorm> stager(line, work, common, memory);
-            if (index) { // the other warps may still be reading the last input
-                publish_shared();
-                sync_multipliers();
-            }
             wait_for_inputs();
-            if (is_same && before.format == MATRIX_FP8 && work.format == MATRIX_MXFP4)
-                stager.reorder();
-            else
-                stager.run(~(phases ^= 2) >> 1 & 1);
+            stager.run(~(phases ^= 2) >> 1 & 1);
         } else {
             input_stager<MayNorm> stager(work, common, memory);
             wait_for_inputs();

@@ -94,7 +94,7 @@ struct own_pair {
 // Gate and up if the settings are gated, or else down.
 template <bool Several>
 struct experts_work {
-    static constexpr int SETS = Several ? 2 : 1;
+    static constexpr int SETS = Several ? 2 : 1, LEAST_WHOLE_BLOCKS = 8;
     static constexpr bool MAY_GATE = true, MAY_NORM = false, SEVERAL = Several;
     tiling shared, routed;
     float per_block, per_shared_chunk, per_routed_chunk, per_pick; // reciprocals
@@ -116,26 +116,35 @@ struct experts_work {
     __device__ span plan(planner &jobs, const settings &common) const {
         int shared_cost = shared.tiles * shared.chunks, cost = routed.tiles * routed.chunks;
         own_pair pairs[SETS];
-        int routed_cost = 0;
+        // A block's run of the shared expert, and the runs before its start, in chunks.
+        float shared_run = shared_cost * per_block, before_shared = 0;
 #pragma unroll 1
         for (int step = 0; step < 2; step++) {
             if (step != common.gated) {
                 add_shared(jobs, common,
-                           placing::of(shared.tiles, per_shared_chunk, routed_cost,
-                                       (shared_cost + routed_cost) * per_block));
+                           placing::of(shared.tiles, per_shared_chunk, before_shared, shared_run));
                 continue;
             }
             if (common.gated)
                 jobs.await_inputs();
             read(pairs, jobs, common.gated);
-            routed_cost = expert_count(pairs) * cost;
-            int all = routed_cost + (common.gated ? 0 : shared_cost), before = 0;
+            int experts = expert_count(pairs), before = 0;
+            float run = (experts * cost + (common.gated ? 0 : shared_cost)) * per_block;
+            shared_run = run;
+            before_shared = experts * cost;
+            // A block that goes on to another expert's `down` waits microseconds for its input. So
+            // each expert has whole blocks if that costs little, and the shared one has the rest.
+            float blocks = floorf(__fdividef(cost, run) + 0.01f);
+            if (!common.gated && experts && blocks >= LEAST_WHOLE_BLOCKS) {
+                run = __fdividef(cost, blocks);
+                shared_run = __fdividef(shared_cost, fmaxf(gridDim.x - experts * blocks, 1));
+                before_shared = experts * blocks * shared_run;
+            }
 #pragma unroll
             for (const own_pair &pair : pairs) {
                 add_routed(jobs, common, pair,
                            placing::of(routed.tiles, per_routed_chunk,
-                                       (before + lanes_below(pair.leaders)) * cost,
-                                       all * per_block));
+                                       (before + lanes_below(pair.leaders)) * cost, run));
                 before += __popc(pair.leaders);
             }
         }

@@ -85,6 +85,21 @@ __device__ __forceinline__ void stage_unit(uint8_t *memory, const settings &comm
             memory + common.input_scales)[unit / (A8_GROUP / 8) * NARROW_ROWS + n] = scale;
 }
 
+// The rows are there for FP8, and MXFP4 wants only another order. Loading them again would take
+// microseconds, behind the weights that are on their way.
+__device__ __forceinline__ void reorder_rows(uint8_t *staged, int cols, int rows) {
+#pragma unroll 1
+    for (int unit = own_thread(); unit < cols / 8; unit += THREADS)
+#pragma unroll 2
+        for (int n = 0; n < rows; n++) {
+            uint4 &place = reinterpret_cast<uint4 *>(staged + n * staged_row_bytes(cols))[unit];
+            uint4 x = place;
+            place = {__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
+                     __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)};
+        }
+    sync_multipliers();
+}
+
 // For one row. Everything here is on the path from one kernel to the next, so the constructor does
 // what it can before the kernel's wait.
 template <bool MayNorm>

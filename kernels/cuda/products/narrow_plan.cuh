@@ -15,9 +15,9 @@ struct placing {
     float block_tiles; // a run, in this matrix's tiles
     float before;      // and so are the matrices before it
 
-    __host__ __device__ static placing of(int tiles, float per_chunk, int chunks_before,
+    __host__ __device__ static placing of(int tiles, float per_chunk, float chunks_before,
                                           float block_chunks) {
-        return {tiles, block_chunks * per_chunk, (float)chunks_before * per_chunk};
+        return {tiles, block_chunks * per_chunk, chunks_before * per_chunk};
     }
 
     // This block's first tile and the next block's.

@@ -45,19 +45,6 @@ class row_stager {
         sync_multipliers();
     }
 
-    // The rows are there for FP8, and MXFP4 wants only another order.
-    __device__ __forceinline__ void reorder() {
-#pragma unroll 1
-        for (int unit = own_thread(); unit < units; unit += THREADS)
-#pragma unroll 2
-            for (int n = 0; n < rows; n++) {
-                uint4 x = row(n)[unit];
-                row(n)[unit] = {__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
-                                __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)};
-            }
-        sync_multipliers();
-    }
-
   private:
     __device__ __forceinline__ uint4 *row(int n) const {
         return reinterpret_cast<uint4 *>(memory + common.input + n * staged_row_bytes(8 * units));

@@ -77,13 +77,6 @@ class multiplier {
         phases ^= 1;
     }
 
-    // The next bulk copy must not overtake this warp's loads. Every one of them goes into these
-    // sums, so an address that depends on the sums orders them, and more cheaply than a fence.
-    __device__ __forceinline__ void release(uint32_t barrier, const float (&sums)[4]) const {
-        uint32_t nothing = (__float_as_uint(sums[0]) | __float_as_uint(sums[2])) & common.zero;
-        shared_at<mbarrier>(barrier + nothing).arrive_as_warp(common.lanes_arrive_singly);
-    }
-
     // Leaves this warp's share of each tile's sums.
     template <matrix_format Format>
     __device__ __forceinline__ void multiply_tiles(const job &work, int tiles) {
@@ -109,7 +102,9 @@ class multiplier {
                 barriers.full.wait_watched(cursor.parity);
                 if (chunk < own_chunks)
                     reader.multiply(cursor.slot * STAGE_BYTES, chunk, sums);
-                release(shared_address(&barriers.free), sums);
+                // Without the fence, the next bulk copy can overtake this warp's loads.
+                publish_shared();
+                barriers.free.arrive_as_warp(common.lanes_arrive_singly);
                 cursor.advance(common.stages);
             } while ((chunk += WARPS) < chunks);
             if (Several)

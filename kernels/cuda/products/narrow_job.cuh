@@ -52,7 +52,6 @@ struct settings {
     int count; // rows
     bool gated, quantise;
     bool lanes_arrive_singly;
-    uint32_t zero;    // which the compiler cannot know
     int early_cycles; // between stages, until the kernel's wait ends
     float limit;
     const float *norm_gain;

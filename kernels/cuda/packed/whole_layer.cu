@@ -8,7 +8,6 @@
 //    a crew of warps for each. They are added up in registers.
 #include "cuda/packed/work.cuh"
 
-#include "cuda/attention/instructions.cuh"
 #include "cuda/mail.cuh"
 #include "cuda/warpgroup.cuh"
 
@@ -20,7 +19,6 @@ constexpr int MOST_PAIRS = 2 * WARP; // a planning thread for each
 constexpr int THREADS = MULTIPLIERS + MOST_PAIRS + 2 * WARP;
 constexpr int HALF_ROWS = TILE_ROWS / 2, FALLING_ROWS = 3 * HALF_ROWS;
 constexpr int SLOTS = 16, SHARE_SLOTS = 2;
-constexpr int MOST_BLOCKS = 5 * WARP;
 // More than the latency needs only makes a queue, in which the block's other loads then wait.
 constexpr unsigned FLYING_BYTES = 72 << 10;
 // Both leave room for a block of the router, or of the cache's fetch.
@@ -29,6 +27,7 @@ constexpr size_t UPCOMING_BYTES = 14 << 20;
 
 enum named_barrier {
     PLANNERS = 1,
+    COPIERS,
     ADDERS
 };
 enum expert_kind {
@@ -60,8 +59,7 @@ struct expert_shape {
 struct layer_plan {
     experts_args args;
     expert_shape shapes[KINDS];
-    uint16_t *hidden; // by pair, and then the shared expert's by row
-    float *letters;   // [block that falls][block]: that one has risen
+    uint16_t *hidden; // mail: by pair, and then the shared expert's by row
     int falling_blocks;
     bool lanes_arrive_singly;
     // Dynamic shared memory has the ring, the hidden values, and SHARE_SLOTS of shares.
@@ -81,10 +79,11 @@ struct pipeline {
     int routed_jobs, first_warps_jobs;
     int ids[MOST_PAIRS];
     float weights[MOST_PAIRS];
+    bool has_hidden[MOST_PAIRS];
     unsigned starts[SLOTS]; // in bytes that the ring has ever taken
     int first_rows[SLOTS];
     // A job's pointers are `located`, and the rest of it is `planned`.
-    mbarrier located, planned, hidden_landed;
+    mbarrier located, planned;
     mbarrier landed[SLOTS], done[SLOTS], shares_free[SHARE_SLOTS];
 };
 
@@ -184,6 +183,10 @@ __device__ void run_planner(const layer_plan &plan, pipeline &line) {
         line.routed_jobs = before + __popc(leaders);
     line.located.arrive();
 
+    bool is_last = true; // of its row's picks of that expert
+    for (int later = pair + 1; later % args.pick_count && later < pairs; later++)
+        is_last &= line.ids[later] != id;
+    line.has_hidden[pair] = is_last && host.gate.data;
     if (leads) {
         read_factors(job, host);
 #pragma unroll 1
@@ -305,28 +308,15 @@ __device__ __forceinline__ float4 &share_of(const layer_plan &plan, uint8_t *mem
                                                          input_pair * HALF_ROWS + weight_row];
 }
 
-// By the adding warp, whose hidden values the other blocks then see.
-__device__ void meet_other_blocks(const layer_plan &plan, pipeline &line, uint8_t *memory) {
-    unsigned lane = threadIdx.x % WARP;
-    __syncwarp();
-    asm volatile("fence.acq_rel.gpu;" ::: "memory");
-    for (unsigned block = lane; block < plan.falling_blocks; block += WARP)
-        mail::post(plan.letters + block * MOST_BLOCKS + blockIdx.x, 0);
-    if (blockIdx.x >= plan.falling_blocks)
-        return;
-    float letters[MOST_BLOCKS / WARP] = {};
-    mail::collect(letters, [&](int i) {
-        unsigned block = i * WARP + lane;
-        return block < gridDim.x ? plan.letters + blockIdx.x * MOST_BLOCKS + block : nullptr;
-    });
-    asm volatile("fence.acq_rel.gpu;" ::: "memory");
-    __syncwarp();
-    if (is_elected()) {
-        asm volatile("fence.proxy.async;" ::: "memory");
-        line.hidden_landed.arrive_expecting(plan.hidden_bytes);
-        copy_bulk_kept(memory + plan.ring_bytes, plan.hidden, plan.hidden_bytes,
-                       line.hidden_landed);
-    }
+// The last block to have copied the hidden values empties their letters, and the count of copies.
+__device__ void clear_when_copied(const layer_plan &plan) {
+    auto *letters = reinterpret_cast<float4 *>(plan.hidden);
+    unsigned lane = threadIdx.x % WARP, pieces = plan.hidden_bytes / PIECE;
+    wait_at(COPIERS, MULTIPLIERS + WARP);
+    unsigned earlier = lane ? 0 : atomicAdd(reinterpret_cast<unsigned *>(letters + pieces), 1);
+    if (__shfl_sync(ALL_LANES, earlier, 0) - mail::EMPTY == plan.falling_blocks - 1)
+        for (unsigned piece = lane; piece <= pieces; piece += WARP)
+            mail::clear(letters + piece);
 }
 
 __device__ void run_adder(const layer_plan &plan, pipeline &line, uint8_t *memory) {
@@ -354,13 +344,13 @@ __device__ void run_adder(const layer_plan &plan, pipeline &line, uint8_t *memor
                 float activated = activation(job.factors[GATE] * (i ? sum.y : sum.x),
                                              job.factors[UP] * (i ? sum.w : sum.z), args.limit);
                 if (first_input + i < args.count && place >= 0)
-                    plan.hidden[8 * place + first_row + row_in_tile()] =
-                        pack_bf16(activated * job.weights[input], 0);
+                    mail::post(plan.hidden + 8 * place + first_row + row_in_tile(),
+                               pack_bf16(activated * job.weights[input], 0));
             }
         });
     }
-    line.hidden_landed.arrive(); // every lane has done with the shares, which store() overwrites
-    meet_other_blocks(plan, line, memory);
+    if (blockIdx.x < plan.falling_blocks)
+        clear_when_copied(plan);
 }
 
 class multiplier {
@@ -483,7 +473,32 @@ class multiplier {
         }
     }
 
+    // From every block, as they come. The barrier also says that the adder has done with the
+    // shares.
+    __device__ __forceinline__ void copy_hidden() {
+        constexpr int AT_ONCE = 6;
+        const auto *letters = reinterpret_cast<const uint4 *>(plan.hidden);
+        unsigned pieces = plan.hidden_bytes / PIECE, of_pair = args.routed_hidden / 8;
+        unsigned routed = args.count * args.pick_count * of_pair;
+#pragma unroll 1
+        for (unsigned first = threadIdx.x; first < pieces; first += AT_ONCE * MULTIPLIERS) {
+            uint4 values[AT_ONCE] = {};
+            mail::await(values, [&](int i) {
+                unsigned piece = first + i * MULTIPLIERS;
+                bool comes = piece < routed ? line.has_hidden[piece / of_pair] : piece < pieces;
+                return comes ? letters + piece : nullptr;
+            });
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                if (unsigned piece = first + i * MULTIPLIERS; piece < pieces)
+                    reinterpret_cast<uint4 *>(memory + plan.ring_bytes)[piece] = values[i];
+        }
+        wait_at(COPIERS, MULTIPLIERS + WARP);
+    }
+
     __device__ __forceinline__ void fall() {
+        line.planned.wait(0);
+        copy_hidden();
         falling_sums totals = {};
         float weights[2];
 #pragma unroll
@@ -491,8 +506,6 @@ class multiplier {
             weights[i] = args.shared_weights
                              ? args.shared_weights[min(2 * lane_in_row() + i, args.count - 1)]
                              : 1;
-        line.planned.wait(0);
-        line.hidden_landed.wait(0);
 #pragma unroll 1
         for (int kind = 0; kind < KINDS; kind++) {
             const expert_shape &shape = plan.shapes[kind];
@@ -509,7 +522,6 @@ class multiplier {
         store(totals);
     }
 
-    // The adder has done with both slots of shares.
     __device__ __forceinline__ void store(const falling_sums &totals) {
         if (2 * lane_in_row() < args.count) {
             share_of(plan, memory, 0, warp, row_in_tile(),
@@ -549,7 +561,6 @@ __device__ void begin_pipeline(const layer_plan &plan, pipeline &line) {
     } else if (own == WARP) {
         line.located.init(MOST_PAIRS);
         line.planned.init(MOST_PAIRS);
-        line.hidden_landed.init(1 + WARP);
         publish_barriers();
     } else if (own == 2 * WARP && args.shared.gate.rows) {
         locate(line.jobs[0], args.shared);
@@ -625,8 +636,7 @@ bool share_memory(layer_plan &plan) {
 
 bool ran_whole_layer(device *dev, const experts_args &args) {
     int width = args.input.width, hidden = args.routed_hidden, pairs = args.count * args.pick_count;
-    int blocks = MIN(multiprocessors(dev), MOST_BLOCKS),
-        falling_blocks = CEIL_DIV(width, FALLING_ROWS);
+    int blocks = multiprocessors(dev), falling_blocks = CEIL_DIV(width, FALLING_ROWS);
     const expert &shared = args.shared;
     if (!pairs || pairs > MOST_PAIRS || args.count > NARROW_INPUTS || args.other_formats ||
         (shared.gate.rows && shared.up.format != shared.gate.format) || falling_blocks > blocks ||
@@ -637,15 +647,14 @@ bool ran_whole_layer(device *dev, const experts_args &args) {
     plan.shapes[SHARED] = shape_of(shared.gate, shared.down, 1);
     plan.shapes[ROUTED] = shape_of({nullptr, nullptr, args.routed_format, hidden, width},
                                    {nullptr, nullptr, args.routed_format, width, hidden}, pairs);
-    plan.letters = letterbox(dev);
+    plan.hidden = reinterpret_cast<uint16_t *>(letterbox(dev));
     plan.falling_blocks = falling_blocks;
     plan.lanes_arrive_singly = dev->lanes_arrive_singly;
     plan.upcoming_bytes =
         MIN(matrix_data_bytes(&args.upcoming), UPCOMING_BYTES) / blocks / PIECE * PIECE;
     if (!share_memory(plan))
         return false;
-    if (SCRATCH(dev, {&plan.hidden, plan.hidden_bytes}))
-        launch(dev, whole_layer_kernel, {blocks, THREADS, MOST_BYTES}, plan);
+    launch(dev, whole_layer_kernel, {blocks, THREADS, MOST_BYTES}, plan);
     return true;
 }
 

@@ -15,8 +15,12 @@ enum {
 };
 
 // A fetch often shares the link with an earlier job's copy, and it holds up the hits, which a job
-// runs beside.
-static const double FETCH_HANDICAP = 1.55;
+// runs beside. But a job beside a fetch leaves its expert out of the cache, so a lane that is
+// slower than the link, and mostly has such jobs, is favoured less.
+static double link_cost_of(const lane_facts *facts) {
+    double ratio = facts->cpu_rate / facts->link_rate;
+    return ratio * MIN(2 * ratio, 1.55);
+}
 
 static shoal_status allocate_mailbox(expert_tiers *self) {
     lane_host *host = &self->lane;
@@ -97,7 +101,7 @@ shoal_status tiers_add_lane(expert_tiers *self, int threads, bool forced, lane_f
     TRY(allocate_mailbox(self));
     TRY(lane_open(threads, host->view.mailbox, &host->threads));
     TRY(measure(self, facts));
-    double cost = FETCH_HANDICAP * facts->cpu_rate / facts->link_rate;
+    double cost = link_cost_of(facts);
     host->view.link_cost = (float)(forced ? MAX(cost, 1) : cost);
     device_copy(self->dev, &self->cache.ledger->orders, &host->view.mailbox->posted,
                 sizeof(uint64_t));

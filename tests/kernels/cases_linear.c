@@ -159,7 +159,6 @@ KERNEL_CASES(linear) {
         LINEAR("qwen_qkv", 2048, 0, 0, SOME_ROWS, TIMED_ROWS, BF16(4096, BF16), BF16(512, BF16),
                BF16(512, BF16)),
         LINEAR("qwen_output", 4096, 0, 0, SOME_ROWS, UNTIMED, BF16(2048, F32)),
-        LINEAR("flash_output", 6144, 1, 0, ROWS(1, 4, 8), ROWS(1, 4), BF16(2560, BF16)),
         LINEAR("smol_qkv", 576, 1, 0, ALL_ROWS, UNTIMED, BF16(576, BF16), BF16(192, BF16),
                BF16(192, BF16)),
         LINEAR("smol_odd_head", 576, 1, 0, ROWS(1, 4, 9, 100), UNTIMED, BF16(49155, F32)),

@@ -46,11 +46,11 @@ class fetcher {
 #pragma unroll 1
         for (int row = work.first_tile * step + first, end = work.end_tile * step, chunk = 0;
              row < end;) {
-            // Rows past the matrix's end keep what the stage held, and their sums are not stored.
+            // Rows past the matrix's end repeat its last.
             int count = min(WARPS, chunks - chunk), top = min(row, rows - 1),
-                own_row = min(row + lane / 4, rows - 1), present = min(rows - row, HALF_ROWS);
+                own_row = min(row + lane / 4, rows - 1);
             const uint8_t *from = data + (size_t)top * row_bytes + chunk * CHUNK_BYTES;
-            uint8_t *stage = claim(rows - row + first <= step / 2 ? MIN_STAGES : MOST_IN_FLIGHT);
+            uint8_t *stage = claim();
             mbarrier &full = line.stages[cursor.slot].full;
             uint8_t *to = stage + STAGE_SCALES + half * HALF_ROWS * SCALE_STRIDE;
             if (format == MATRIX_MXFP4)
@@ -62,12 +62,11 @@ class fetcher {
             full.arrive_after_copies();
             if (is_elected()) {
                 uint32_t rows_to = shared_address(stage) + half * HALF_ROWS * ROW_STRIDE;
-                full.arrive_expecting(max(present, 0) * count * CHUNK_BYTES);
+                full.arrive_expecting(HALF_ROWS * count * CHUNK_BYTES);
 #pragma unroll
                 for (int i = 0; i < HALF_ROWS; i++)
-                    if (i < present)
-                        copy_bulk(rows_to + i * ROW_STRIDE, from + i * row_bytes,
-                                  count * CHUNK_BYTES, full, policy);
+                    copy_bulk(rows_to + i * ROW_STRIDE, from + min(i, rows - 1 - top) * row_bytes,
+                              count * CHUNK_BYTES, full, policy);
             }
             cursor.advance(common.stages);
             chunk += WARPS;
@@ -82,8 +81,8 @@ class fetcher {
         in_flight--;
     }
 
-    __device__ __forceinline__ uint8_t *claim(int most_in_flight) {
-        while (in_flight >= most_in_flight)
+    __device__ __forceinline__ uint8_t *claim() {
+        if (in_flight == MOST_IN_FLIGHT)
             await_oldest();
         in_flight++;
         while ((int)(due - (unsigned)clock()) > 0 && !line.inputs_ready.has_passed(0))

@@ -16,8 +16,6 @@ struct linear_work {
         int input;
         float tiles;
     } group;
-    // Then `places` counts rows, not tiles. With few tiles, one more for a block would be much.
-    bool by_rows;
     placing places[LINEAR_MAX_PRODUCTS];
     struct {
         product made;
@@ -39,15 +37,7 @@ struct linear_work {
             weight.data = static_cast<uint8_t *>(weight.data) + lane * group.data;
             weight.scales += lane * group.scales;
             output.data = static_cast<uint8_t *>(output.data) + lane * group.output;
-            tiling shape = products[index].shape;
-            if (by_rows) {
-                weight.data = static_cast<uint16_t *>(weight.data) + (size_t)share.x * weight.cols;
-                output.data =
-                    static_cast<uint8_t *>(output.data) + share.x * element_bytes(output.type);
-                shape.rows = share.y - share.x;
-                share = {0, CEIL_DIV(shape.rows, TILE_ROWS)};
-            }
-            describe(target, weight, weight, shape, share, input, output,
+            describe(target, weight, weight, products[index].shape, share, input, output,
                      Several ? common.count : 1);
             target.input += lane * group.input;
         });
@@ -64,8 +54,8 @@ bool narrow_takes(const device *dev, const linear_args &args) {
 template <bool Several>
 static void launch_linear(device *dev, const linear_args &args) {
     int groups = MAX(args.groups, 1), before[LINEAR_MAX_PRODUCTS + 1] = {};
-    linear_work<Several> work = {
-        args.input, args.upcoming, groups * args.product_count, {}, false, {}, {}};
+    linear_work<Several> work = {args.input, args.upcoming, groups * args.product_count, {}, {},
+                                 {}};
     for (int i = 0; i < args.product_count; i++) {
         auto &[made, shape] = work.products[i];
         made = args.products[i];
@@ -79,12 +69,6 @@ static void launch_linear(device *dev, const linear_args &args) {
         work.places[i] = placing::of(shape.tiles, 1.0f / shape.chunks, before[i], block_chunks);
     }
     const auto &[weight, output] = work.products[0].made;
-    // Only BF16 has no scales, whose tiles a block's rows would have to follow.
-    const tiling &first = work.products[0].shape;
-    work.by_rows = work.parts == 1 && weight.format == MATRIX_BF16 && !first.folds &&
-                   first.tiles > multiprocessors(dev);
-    if (work.by_rows)
-        work.places[0] = {first.rows, (float)first.rows / multiprocessors(dev), 0};
     if (groups > 1)
         work.group = {matrix_data_bytes(&weight), matrix_scale_bytes(&weight),
                       weight.rows * element_bytes(output.type), weight.cols,

@@ -14,24 +14,44 @@ constexpr int TILES = MIX_LOGITS / 8;
 constexpr int MOST_ROWS = 256; // of a block
 constexpr int AHEAD = 3;       // groups between a prefetch and its load
 
+// It is loaded in batches. The product that is running on this SM leaves L1 few lines, and a load
+// that waits for one holds up all of that product's loads from shared memory.
 struct projection_share {
-    uint32_t fragments[TILES][STREAMS][2][4];
+    static constexpr int RUNS = TILES * STREAMS, BATCH = 4; // a run is a lane's eight columns
 
-    __device__ __forceinline__ void load(const mix_weights &weights, int width, int column) {
+    uint32_t fragments[TILES][STREAMS][2][4];
+    float4 loaded[BATCH][2];
+
+    __device__ __forceinline__ void begin(const mix_weights &weights, int width, int column,
+                                          int first_run = 0) {
 #pragma unroll
-        for (int tile = 0; tile < TILES; tile++)
+        for (int i = 0; i < BATCH; i++) {
+            int run = first_run + i, row = threadIdx.x % WARP / 4;
+            int logit = min(run / STREAMS * 8 + row, weights.logit_count - 1);
+            const auto *from = reinterpret_cast<const float4 *>(
+                weights.projection + (logit * STREAMS + run % STREAMS) * width + column);
+            loaded[i][0] = from[0];
+            loaded[i][1] = from[1];
+        }
+    }
+
+    __device__ __forceinline__ void finish(const mix_weights &weights, int width, int column) {
 #pragma unroll
-            for (int i = 0; i < STREAMS; i++)
+        for (int first_run = 0; first_run < RUNS; first_run += BATCH) {
+            uint32_t landed = 0;
 #pragma unroll
-                for (int step = 0; step < 2; step++) {
-                    int logit =
-                        min(8 * tile + (int)threadIdx.x % WARP / 4, weights.logit_count - 1);
-                    float4 w = reinterpret_cast<const float4 *>(
-                        weights.projection + (logit * STREAMS + i) * width + column)[step];
-                    uint32_t *to = fragments[tile][i][step];
-                    split(w.x, w.y, to[0], to[1]);
-                    split(w.z, w.w, to[2], to[3]);
-                }
+            for (int i = 0; i < 2 * BATCH; i++) {
+                int run = first_run + i / 2;
+                float4 w = loaded[i / 2][i % 2];
+                uint32_t *to = fragments[run / STREAMS][run % STREAMS][i % 2];
+                split(w.x, w.y, to[0], to[1]);
+                split(w.z, w.w, to[2], to[3]);
+                landed |= to[0];
+            }
+            // The grid is flat, so this adds nothing, but the compiler cannot move the loads up.
+            if (first_run + BATCH < RUNS)
+                begin(weights, width, column + (landed & blockIdx.z), first_run + BATCH);
+        }
     }
 
     __device__ __forceinline__ static void split(float x, float y, uint32_t &high, uint32_t &low) {
@@ -122,12 +142,13 @@ __global__ void __launch_bounds__(THREADS, 2)
 
     load_old(0);
     projection_share weights;
-    weights.load(args.weights, width, column);
+    weights.begin(args.weights, width, column);
 #pragma unroll 1
     for (int row = threadIdx.x; row < rows; row += THREADS)
         mixes[row] = args.first ? write_back{{1, 1, 1, 1}, {}}
                                 : coefficients(args.logits + (size_t)(first_row + row) * MIX_LOGITS,
                                                args.mix_epsilon, args.sinkhorn_steps);
+    weights.finish(args.weights, width, column);
     __syncthreads();
 
     float4 branch[2];

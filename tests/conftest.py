@@ -1,23 +1,12 @@
-import functools
 import gc
 import os
-import shutil
-import subprocess
 
 import pytest
 
-from harness import SMOLLM2, hub_model, shared_data
+from harness import SMOLLM2, has_gpu, hub_model, shared_data
 from harness.formats import FORMS, write_format
 from harness.hosts import make_hosts
 from harness.tiny import write_tiny_llama
-
-
-@functools.cache
-def has_gpu():
-    if not shutil.which("nvidia-smi"):
-        return False
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
-    return listing.stdout.startswith("GPU ")
 
 
 def pytest_configure():

@@ -1,4 +1,4 @@
-"""Makes the GPU figures of docs/performance.md, on one GPU of 80 GB, with random weights.
+"""Makes the figures of docs/performance.md. Sections that this host cannot run are named.
 
 cd tests && python -m bench [SECTION...] [--out DIR] [--serve="FLAGS"]
 """
@@ -12,6 +12,7 @@ import traceback
 from pathlib import Path
 
 from bench import (
+    commands,
     drafts,
     flash_next,
     handover,
@@ -24,10 +25,11 @@ from bench import (
     tiers,
     video,
 )
-from bench.campaign import Campaign
+from bench.campaign import Campaign, LackingError
+from harness import has_gpu
 
-# In the order in which they run. The first seven share one cluster.
-SECTIONS = {
+# In the order in which they run, on one GPU of 80 GB. The first seven share one cluster.
+ON_A_GPU = {
     "decode": served.decode,
     "prefill": served.prefill,
     "batch": served.batch,
@@ -51,8 +53,6 @@ SECTIONS = {
     "hybrid": flash_next.hybrid,
     "flash-ops": flash_next.operations,
     "transformers": served.transformers,
-    "start": start.start,
-    "load": start.load,
     "video": video.block,
     "formats": video.formats,
     "clip": video.whole_job,
@@ -61,6 +61,24 @@ SECTIONS = {
     "packed": packed.packed,
     "dispatch": kernels.dispatch,
     "peer": kernels.peer_mix,
+}
+SECTIONS = ON_A_GPU | {
+    "start": start.start,
+    "load": start.load,
+    "lane": commands.lane,
+    "exchanges": commands.exchanges,
+    "cpu-packed": commands.module("bench.packed"),
+    "lookup": commands.module("bench.lookup", "--serve=--threads 1"),
+    "llama.cpp": commands.llama_cpp,
+    "links": commands.links,
+    "balance": commands.module("bench.balance"),
+    "coordinator": commands.module("bench.coordinator", "relay", "first", "teams"),
+    "tokenizer": commands.module("bench.tokenizer"),
+    "masks": commands.masks,
+    "accuracy": commands.accuracy,
+    "h3-accuracy": commands.accuracy_of_h3,
+    "lm-eval": commands.lm_eval,
+    "checks": commands.checks,
 }
 
 
@@ -90,6 +108,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     options = parse()
+    options.out = options.out.resolve()
     options.out.mkdir(parents=True, exist_ok=True)
     wanted, failed = options.sections or set(SECTIONS) - {"batch"}, []
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,8 +116,13 @@ def main() -> int:
         try:
             for name in [name for name in SECTIONS if name in wanted]:
                 campaign.section, began = name, time.monotonic()
+                (options.out / f"{name}.txt").unlink(missing_ok=True)
                 try:
+                    if name in ON_A_GPU and not (options.rehearse or has_gpu()):
+                        raise LackingError("a GPU")
                     SECTIONS[name](campaign)
+                except LackingError as lacking:
+                    campaign.note(name, f"not run: it needs {lacking}")
                 except Exception:  # the other sections may still be sound
                     traceback.print_exc()
                     failed.append(name)

@@ -11,6 +11,10 @@ from bench import models
 from harness import Cluster, serve
 
 
+class LackingError(Exception):
+    """What a section needs and this host has not got."""
+
+
 class Campaign:
     def __init__(self, options: argparse.Namespace, scratch: Path):
         self.options, self.scratch = options, scratch

@@ -18,6 +18,12 @@ LAYOUTS = "dp2tp8", "dp8tp1", "dp16tp1"
 EXPERTS_DECODE = "experts/v4_all_here/1"
 EXPERTS_PREFILL = {192: "experts/v4_48_experts/1536", 512: "experts/v4_48_experts/4096"}
 ATTENTION = "sparse_attention/packed/r4/h64/k512/prefill-2K@6K"
+OTHERS = [
+    "paged_attention/bf16/32:4x128/prefill-4K",
+    "full_attention/8bit/1x37810/7x128",
+    # The last size of the wide form, and the first of cuBLASLt.
+    *(f"linear/v4_{name}/{rows}" for name in ("query_up", "output") for rows in (1020, 1024)),
+]
 
 
 class Timing(NamedTuple):
@@ -50,7 +56,11 @@ def kernels(campaign: Campaign) -> None:
     products = [(name, rows, *MATRICES[name]) for name in MATRICES for rows in ROWS]
     products.append(("wo_b", PREFILL_ROWS, *MATRICES["wo_b"]))
     cases = [f"{case}/{rows}" for _, rows, case, _ in products]
-    timed = time_cases(campaign, [*cases, EXPERTS_DECODE, *EXPERTS_PREFILL.values(), ATTENTION])
+    timed = time_cases(
+        campaign, [*cases, EXPERTS_DECODE, *EXPERTS_PREFILL.values(), ATTENTION, *OTHERS]
+    )
+    for case in OTHERS:
+        campaign.note(case, f"{timed[case].us:.1f} µs, {timed[case].tflops:.0f} TFLOP/s")
     campaign.note("MXFP4 experts, decode", timed[EXPERTS_DECODE].of_bandwidth(), "≥ 85%")
     for rows, case in EXPERTS_PREFILL.items():
         target = "≥ 750 TFLOP/s" if rows == 512 else ""

@@ -1,6 +1,6 @@
 """How soon a cluster answers, and how fast its ranks load beside plainly reading the same files.
 
-On a host without a GPU: python -m bench start load --serve="--device cpu"
+The ranks are on the GPU if there is one.
 """
 
 import json
@@ -18,7 +18,7 @@ import huggingface_hub
 
 from bench import models
 from bench.campaign import Campaign
-from harness import SMOLLM2, launch, wait_until
+from harness import SMOLLM2, has_gpu, launch, wait_until
 
 PIECE_BYTES = 1 << 20
 LOG_RESOLUTION = 0.001  # seconds
@@ -62,8 +62,12 @@ def evict(model: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def time_start(campaign: Campaign, model: Path, ranks: int) -> Start:
-    flags = ["--device", "cpu" if campaign.small else "cuda", *campaign.options.flags]
+def on_gpu(campaign: Campaign) -> bool:
+    return has_gpu() and not campaign.small
+
+
+def time_start(campaign: Campaign, model: Path, ranks: int, *more: str) -> Start:
+    flags = ["--device", "cuda" if on_gpu(campaign) else "cpu", *more, *campaign.options.flags]
     logging = ["--log-format", "json", "--log-level", "debug"]
     began = time.time()
     with launch(model, "--ranks", ranks, *logging, *flags) as cluster:
@@ -172,6 +176,13 @@ def start(campaign: Campaign) -> None:
             f"{best.first_token:.2f} s ({best.phases()}); slowest {slowest.first_token:.2f} s",
             "< 2 s",
         )
+    if on_gpu(campaign):
+        # On a shared GPU, each of NCCL's collectives spins away a time slice.
+        for name, *how in ("2 ranks over MPI", 2, "--transport", "mpi"), ("1 rank", 1):
+            starts = [time_start(campaign, model, *how) for _ in range(campaign.options.rounds)]
+            best = min(starts, key=lambda each: each.first_token)
+            measured = f"{best.first_token:.2f} s ({best.phases()})"
+            campaign.note(f"{label}, {name}, cached: start to first token", measured, "< 2 s")
 
 
 def load(campaign: Campaign) -> None:

@@ -93,6 +93,16 @@ def test_failed_requests_are_counted_and_fail_the_command(cluster, tmp_path):
     assert "4 of 4 requests failed; the first: it was not done within --timeout" in result.stderr
 
 
+def test_the_figures_script_names_what_this_host_lacks(tmp_path):
+    script = [sys.executable, "-m", "bench", "--out", tmp_path, "decode", "llama.cpp"]
+    run(*script, env={"PYTHONPATH": str(ROOT / "tests"), "PATH": str(tmp_path)})
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    assert [figure["measured"] for figure in figures] == [
+        "not run: it needs a GPU",
+        "not run: it needs llama-bench on PATH",
+    ]
+
+
 def test_the_figures_script_rehearses_on_the_cpu(tmp_path):
     sections = ["decode", "prefill", "long", "rank", "qwen", "streamed", "video", "clip"]
     script = [sys.executable, "-m", "bench", "--rehearse", "--out", tmp_path, *sections]

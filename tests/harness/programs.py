@@ -1,6 +1,8 @@
 """Finds and runs the built programs."""
 
+import functools
 import os
+import shutil
 import subprocess
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +14,14 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BUILD_DIR = Path(os.environ.get("SHOAL_BUILD_DIR", ROOT / "build")).resolve()
 LONG = pytest.mark.skipif(not os.environ.get("SHOAL_TEST_LONG"), reason="needs SHOAL_TEST_LONG=1")
+
+
+@functools.cache
+def has_gpu() -> bool:
+    if not shutil.which("nvidia-smi"):
+        return False
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
+    return listing.stdout.startswith("GPU ")
 
 
 def program(name: str) -> Path:

@@ -1,4 +1,4 @@
-// Floats passed between running blocks, in one trip through L2. A kernel's end and a load, or a
+// Numbers passed between running blocks, in one trip through L2. A kernel's end and a load, or a
 // barrier, would take two or three.
 //
 // Between operations every word of the device's letterbox is EMPTY, a NaN that no arithmetic gives.

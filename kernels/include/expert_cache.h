@@ -70,7 +70,7 @@ typedef struct cache_lane {
     lane_mailbox *mailbox; // NULL without a lane
     uint16_t *input;       // the mailbox's two
     const float *output;
-    float link_cost; // the time of a fetch, over that of a job
+    float link_cost; // what a fetch costs, over what a job does
     double timeout;  // seconds
     // What the lane computes is copied to a slot by the host, at its leisure. Nothing waits for
     // that: with `most_pending` copies under way, further experts stay at home.

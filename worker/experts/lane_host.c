@@ -15,9 +15,9 @@ enum {
 };
 
 // A fetch often shares the link with an earlier job's copy, and it holds up the hits, which a job
-// runs beside. But a job beside a fetch leaves its expert out of the cache, so a lane that is
-// slower than the link, and mostly has such jobs, is favoured less.
-static double link_cost_of(const lane_facts *facts) {
+// runs beside. So it counts as 1.55 times its length. But a job beside a fetch leaves its expert
+// out of the cache, and a slow lane has only such jobs: at half the link's rate, the two cancel.
+double tiers_link_cost(const lane_facts *facts) {
     double ratio = facts->cpu_rate / facts->link_rate;
     return ratio * MIN(2 * ratio, 1.55);
 }
@@ -101,7 +101,7 @@ shoal_status tiers_add_lane(expert_tiers *self, int threads, bool forced, lane_f
     TRY(allocate_mailbox(self));
     TRY(lane_open(threads, host->view.mailbox, &host->threads));
     TRY(measure(self, facts));
-    double cost = link_cost_of(facts);
+    double cost = tiers_link_cost(facts);
     host->view.link_cost = (float)(forced ? MAX(cost, 1) : cost);
     device_copy(self->dev, &self->cache.ledger->orders, &host->view.mailbox->posted,
                 sizeof(uint64_t));

@@ -42,6 +42,9 @@ typedef struct lane_facts {
     double link_rate, cpu_rate; // bytes a second, with both running
 } lane_facts;
 
+// What a fetch costs a step, over what a job of the lane does.
+double tiers_link_cost(const lane_facts *facts);
+
 // Starts the CPU lane, and measures it. With `forced`, it takes half the misses even if it is slow.
 shoal_status tiers_add_lane(expert_tiers *self, int threads, bool forced, lane_facts *facts);
 

@@ -308,7 +308,8 @@ __device__ __forceinline__ float4 &share_of(const layer_plan &plan, uint8_t *mem
                                                          input_pair * HALF_ROWS + weight_row];
 }
 
-// The last block to have copied the hidden values empties their letters, and the count of copies.
+// The last block to have copied the hidden values empties their letters. The word after them
+// counts the copies, from EMPTY on.
 __device__ void clear_when_copied(const layer_plan &plan) {
     auto *letters = reinterpret_cast<float4 *>(plan.hidden);
     unsigned lane = threadIdx.x % WARP, pieces = plan.hidden_bytes / PIECE;

@@ -1,6 +1,7 @@
 // The cache's operations on small records, against a list in order of use, and on a GPU against
 // the CPU.
 #include "kernels/operations.h"
+#include "worker/experts/tiers.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -246,6 +247,20 @@ static void a_gpu_decides_as_the_cpu_does(void **state) {
     close_rig(&cpu);
 }
 
+static int jobs_at(double cpu_rate, int misses) {
+    lane_facts facts = {.link_rate = 50e9, .cpu_rate = cpu_rate};
+    return lane_share((float)tiers_link_cost(&facts), misses);
+}
+
+static void only_a_quick_lane_is_favoured(void **state) {
+    (void)state;
+    assert_int_equal(jobs_at(45e9, 1), 1);
+    assert_int_equal(jobs_at(72e9, 2), 2);
+    assert_int_equal(jobs_at(26e9, 1), 0);
+    assert_int_equal(jobs_at(26e9, 4), 1);
+    assert_int_equal(jobs_at(10e9, 8), 0);
+}
+
 static void the_lane_and_the_link_end_together(void **state) {
     (void)state;
     const int fast[] = {0, 1, 2, 3, 3, 4, 5, 6}, slow[] = {0, 0, 0, 0, 1, 1, 1, 1};
@@ -291,6 +306,7 @@ int main(void) {
         cmocka_unit_test(every_pick_is_served_however_late_the_copies_are),
         cmocka_unit_test(a_gpu_decides_as_the_cpu_does),
         cmocka_unit_test(the_lane_and_the_link_end_together),
+        cmocka_unit_test(only_a_quick_lane_is_favoured),
         cmocka_unit_test(the_wait_for_the_lane_has_a_deadline),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

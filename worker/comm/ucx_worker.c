@@ -18,6 +18,9 @@ shoal_status ucx_worker_open(ucx_purpose purpose, ucx_worker *self) {
         setenv("UCX_TCP_TX_SEG_SIZE", "96k", 0);
         setenv("UCX_TCP_RX_SEG_SIZE", "96k", 0);
     }
+    // TCP imitates remote writes with two more round trips. From 1.16 on, UCX would choose them for
+    // messages of 16 KiB, at four times MPI's time.
+    setenv("UCX_TCP_PUT_ENABLE", "n", 0);
     bool is_inner = purpose == UCX_WITHIN_GROUP;
     // Or connecting to a host that is gone would hold up all else for minutes.
     if (!is_inner)

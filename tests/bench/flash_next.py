@@ -31,7 +31,7 @@ def model_of(campaign: Campaign, name: str, quantisation: dict[str, Any]) -> Pat
 def resident(campaign: Campaign) -> None:
     """Qwen3.8-Flash-Next in NVFP4 with every expert resident: a decode step, and prefill."""
     model = model_of(campaign, "flash-next", {"quant_method": "modelopt"})
-    cluster = campaign.cluster(model, *LIMITS)
+    cluster = campaign.cluster(model, *LIMITS, "--max-rows", 8 * K)
     if "experts: " in cluster.log():
         raise RuntimeError("some experts do not fit on the device")
     rank, timed = served.one_sequence(campaign, cluster, "flash-next", 4 * K, 4)

@@ -16,7 +16,7 @@ enum {
     TAPPED_ROWS = 8192,
     LEAST_CONTEXT = 256, // a cache that is cut to less than this is of no use
     RING_SHARE = 4,      // rings and snapshots each take at most this part of the room, by default
-    TAP_SHARE = 16,
+    TAP_SHARE = 8,
     TOKENS_PER_HOST_SNAPSHOT = 1024,
     TRANSFER_BYTES = 64 << 20, // cross the link to a GPU in less time than a large model's step
     TRANSFER_SHARE = 8,        // of a small host cache
@@ -178,7 +178,10 @@ shoal_status sizing_fit(const settings *options, state_costs costs, memory_budge
         limits->slots = as_many_as_fit(limits->slots, costs.slot, spare / RING_SHARE, 1);
     if (!options->snapshots)
         shape->snapshots = as_many_as_fit(shape->snapshots, costs.snapshot, spare / RING_SHARE, 0);
-    limits->tap_slots = as_many_as_fit(limits->tap_slots, costs.slot, spare / TAP_SHARE, 0);
+    size_t left =
+        less(spare, costs.slot * (size_t)limits->slots + costs.snapshot * (size_t)shape->snapshots);
+    limits->tap_slots =
+        as_many_as_fit(limits->tap_slots, costs.slot, MIN(spare / TAP_SHARE, left), 0);
 
     size_t least = sizing_state_bytes(costs, limits);
     if (fixed + least > budget.available)

@@ -72,6 +72,22 @@ static void a_million_tokens_fit_in_four_gigabytes(void **state) {
     assert_non_null(strstr(status_message(), "a cache of 1048576 tokens"));
 }
 
+static void taps_take_an_eighth_of_the_room_or_what_is_left(void **state) {
+    const model *network = ((declared *)*state)->network;
+    state_costs costs = state_costs_of(&network->state);
+    settings options = settings_defaults;
+    options.cache_tokens = 256;
+    options.snapshots = 8;
+    options.max_sequences = 1;
+    size_t room = 2 * costs.page + 24 * costs.slot;
+    engine_limits limits;
+    assert_int_equal(fit(network, &options, room, &limits), SHOAL_OK);
+    assert_int_equal(limits.tap_slots, 3);
+    options.max_sequences = 21; // and the snapshots take nearly two more
+    assert_int_equal(fit(network, &options, room, &limits), SHOAL_OK);
+    assert_int_equal(limits.tap_slots, 1);
+}
+
 static void what_is_asked_for_is_kept_and_the_rest_fits(void **state) {
     const model *network = ((declared *)*state)->network;
     state_costs costs = state_costs_of(&network->state);
@@ -144,6 +160,7 @@ int main(void) {
         cmocka_unit_test(snapshots_cut_no_chunk_short),
         cmocka_unit_test(the_state_costs_what_the_docs_say),
         cmocka_unit_test(a_million_tokens_fit_in_four_gigabytes),
+        cmocka_unit_test(taps_take_an_eighth_of_the_room_or_what_is_left),
         cmocka_unit_test(what_is_asked_for_is_kept_and_the_rest_fits),
     };
     return cmocka_run_group_tests(tests, declare_flash, close_flash);

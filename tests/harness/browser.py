@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver.common.utils import is_url_connectable
 
 FLAGS = [
     "--headless",
@@ -13,8 +14,20 @@ FLAGS = [
     "--disable-dev-shm-usage",
     "--disable-background-networking",
     "--no-proxy-server",
+    "--remote-debugging-pipe",  # in place of a port on localhost
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+
+
+class LoopbackService(webdriver.ChromeService):
+    """A minimal system has no /etc/hosts, and so no localhost."""
+
+    @property
+    def service_url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    def is_connectable(self) -> bool:
+        return is_url_connectable(self.port, "127.0.0.1")
 
 
 @contextlib.contextmanager
@@ -28,5 +41,5 @@ def chromium(width: int = 1400, height: int = 1300) -> Iterator[webdriver.Chrome
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     for flag in [*FLAGS, f"--window-size={width},{height}"]:
         options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+    with webdriver.Chrome(options, LoopbackService(driver)) as browser:
         yield browser

@@ -4,6 +4,7 @@ SHOAL_TEST_LONG=1 adds the forms with 100,000 requests; -s shows their figures."
 
 import asyncio
 import collections
+import itertools
 import json
 import random
 import socket
@@ -104,8 +105,11 @@ def test_every_request_is_answered_or_refused_and_nothing_is_kept(
                 memory.append([memory_bytes(pid) for pid in pids])
             admitted = cluster.status()["requests"] - before
             print(dict(outcomes), "admitted:", admitted, "bytes:", memory)
-            for after_first, after_last in zip(memory[0], memory[-1], strict=True):
-                assert is_sanitized() or after_last - after_first < MIB
+            # A leak shows in every quarter. One quarter can gain megabytes without any: tokens
+            # queue in a rank while other work keeps its ZeroMQ thread off the cores.
+            for sizes in zip(*memory, strict=True):
+                least_growth = min(later - earlier for earlier, later in itertools.pairwise(sizes))
+                assert is_sanitized() or least_growth < MIB / 3
             assert min(outcomes["answered"], outcomes["left"]) > 0
             return outcomes
 

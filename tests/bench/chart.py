@@ -61,6 +61,7 @@ def beside_floors(tables: Tables) -> list[Bar]:
         bar("V4-Flash, prefill of 8K", "Prefill of 8,192 tokens"),
         bar("V4-Flash, one rank of 8, no interconnect", "V4, one rank of 8"),
         bar("Qwen3-30B-A3B's shape, a token at 4K", "Qwen3-30B-A3B's shape in BF16"),
+        bar("Qwen3.8-Flash-Next, a token at 4K", "with NVFP4 experts resident"),
     ]
 
 
@@ -72,13 +73,13 @@ def beside_baselines(tables: Tables) -> list[Bar]:
         ours, theirs = numbers(tables.cell(words, column))
         return Bar(label, ours / theirs)
 
-    blas, rebuilt = "cuBLASLt, the model's", "ggml rebuilt, with MKL"
+    blas, rebuilt = "cuBLASLt, the model's", "built for the processor"
     return [
         by_times("transformers: 4 layers of V4, decode", "A decoded token", "transformers"),
         by_times("transformers: 4 layers of V4, prefill", "Prefill of 2,304", "transformers"),
         by_times("cuBLASLt: an FP8 product, 1 row", "`wo_b`", blas),
         Bar(
-            "cuBLAS and cuDNN: a block of H3, on an H200",
+            "cuBLAS and cuDNN: a block of H3",
             tables.first("All of it", "The libraries") / tables.first("All of it", "NVFP4"),
         ),
         by_rates("llama.cpp: trained SmolLM2 on 2 cores, decode", rebuilt, "Decode"),

@@ -132,9 +132,8 @@ static window_list cut_windows(const weight_plan *plan) {
     for (size_t i = 0; i < plan->extents.count; i++) {
         weight_extent whole = plan->extents.items[i];
         for (size_t at = 0; at < whole.bytes; at += step)
-            ARRAY_PUSH(&windows,
-                       (weight_extent){whole.offset + at, MIN(whole.bytes - at, step),
-                                       whole.place + at, whole.diverted});
+            ARRAY_PUSH(&windows, (weight_extent){whole.offset + at, MIN(whole.bytes - at, step),
+                                                 whole.place + at, whole.diverted});
     }
     return windows;
 }

@@ -53,10 +53,11 @@ HALVES = {
 
 
 def read_tensors(folder: Path) -> dict[str, Array]:
-    """BF16 comes as float32."""
+    """BF16 comes as float32. The library gives tensors in a new order each time, and tests deal
+    types out by their order."""
     tensors = {}
     for shard in sorted(folder.glob("*.safetensors")):
-        for name, tensor in safetensors.deserialize(shard.read_bytes()):
+        for name, tensor in sorted(safetensors.deserialize(shard.read_bytes())):
             kind = {"BF16": "u2", "F32": "f4", "I64": "i8"}[tensor["dtype"]]
             values = np.frombuffer(tensor["data"], kind).reshape(tensor["shape"])
             tensors[name] = (values.astype("u4") << 16).view("f4") if kind == "u2" else values

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from harness import program, run, shoal
+from harness import mpirun, program, run, shoal
 
 LINK = r"ranks (\d) and (\d) \((\S+), (\S+)\): latency (\S+) us, (\S+) GB/s"
 
@@ -33,8 +33,8 @@ def test_every_rank_tries_every_transport():
 
 
 def test_under_a_launcher_that_binds_too_tightly():
-    mpirun = ["mpirun", "--allow-run-as-root", "-np", 1, "--bind-to", "hwthread"]
-    report = run(*mpirun, program("shoal"), "doctor", "--device", "cpu").stdout
+    flags = ["-np", 1, "--bind-to", "hwthread"]
+    report = mpirun(*flags, program("shoal"), "doctor", "--device", "cpu").stdout
     if int(run("nproc").stdout) < 2:
         pytest.skip("needs two cores")
     assert "--bind-to none" in sections(report)["To be faster"]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import program, run, serve, shoal, wait_until
+from harness import mpirun, program, run, serve, shoal, wait_until
 from harness.tiny import SHARDS, tokens_of
 
 
@@ -19,8 +19,7 @@ def refusal(model, tmp_path, *odd_words, odd_program=None):
     usual = ["--model", model, "--device", "cpu", "--run-dir", tmp_path]
     programs = [[worker, *usual], [odd_program or worker, *usual, *odd_words], [worker, *usual]]
     words = [word for words in programs for word in (":", "-np", 1, *words)][1:]
-    flags = ["--allow-run-as-root", "--oversubscribe", "--mca", "odls_base_sigkill_timeout", 0]
-    result = run("mpirun", *flags, *words, check=False)
+    result = mpirun("--mca", "odls_base_sigkill_timeout", 0, *words, check=False)
     assert result.returncode != 0
     assert "weights:" not in result.stderr
     (line,) = [line for line in result.stderr.splitlines() if "error: " in line]

@@ -3,12 +3,11 @@ layouts that use it."""
 
 import re
 
-from harness import program, run
+from harness import mpirun, program
 
 
 def test_dispatch_gives_the_same_bits_and_a_wrong_word_ends_its_use():
-    flags = ["--allow-run-as-root", "--oversubscribe", "-np", 4]
-    result = run("mpirun", *flags, program("check_peer_memory"), 8, 2, 3)
+    result = mpirun("-np", 4, program("check_peer_memory"), 8, 2, 3)
     for ranks in 8, 2, 3:
         found = re.findall(
             rf"circles of {ranks}: the same results \((\d+) values\), (\d+) deliveries against 0",

@@ -2,7 +2,7 @@
 
 from harness.cluster import Cluster, failed_start, launch, serve
 from harness.data import SMOLLM2, hub_model, shared_data
-from harness.programs import BUILD_DIR, LONG, ROOT, has_gpu, program, run, shoal, wait_until
+from harness.programs import BUILD_DIR, LONG, ROOT, has_gpu, mpirun, program, run, shoal, wait_until
 
 __all__ = [
     "BUILD_DIR",
@@ -14,6 +14,7 @@ __all__ = [
     "has_gpu",
     "hub_model",
     "launch",
+    "mpirun",
     "program",
     "run",
     "serve",

@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -63,6 +64,13 @@ def run(
     if check and result.returncode != 0:
         raise AssertionError(f"{result.args} exited with {result.returncode}:\n{result.stderr}")
     return result
+
+
+def mpirun(*arguments: object, **options: Any) -> subprocess.CompletedProcess[str]:
+    """With a scratch folder of its own: mpiruns race to make and to remove a common one."""
+    with tempfile.TemporaryDirectory(prefix="mpi-") as scratch:
+        flags = "--allow-run-as-root", "--oversubscribe", "--mca", "orte_tmpdir_base", scratch
+        return run("mpirun", *flags, *arguments, **options)
 
 
 def shoal(*arguments: object, **options: Any) -> subprocess.CompletedProcess[str]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import program, run
+from harness import mpirun, program
 
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+UNBOUND = "--bind-to", "none"
 
 
 @dataclass
@@ -75,5 +75,5 @@ def run_jobs(
         for part, values in task.inputs.items():
             values.tofile(folder / f"{name}.{part}")
     (folder / "tasks.json").write_text(json.dumps(described))
-    run(*MPIRUN, "-np", ranks, program("h3_job"), folder, device, transport, timeout=900)
+    mpirun(*UNBOUND, "-np", ranks, program("h3_job"), folder, device, transport, timeout=900)
     return {name: read_results(folder, name, task, ranks) for name, task in tasks.items()}

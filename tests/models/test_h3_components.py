@@ -7,9 +7,9 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-from h3_rig import MPIRUN
+from h3_rig import UNBOUND
 
-from harness import LONG, program, run, shared_data, shoal
+from harness import LONG, mpirun, program, shared_data, shoal
 from reference import h3_cases, h3_layouts
 from reference.h3_cases import COMPONENTS, TINY_CASES, WIDE_CASES, level_errors, relative_error
 
@@ -55,7 +55,7 @@ class Rig:
         (folder / "tasks.json").write_text(json.dumps(self.tasks))
         for name, task in self.tasks.items():
             self.cases[task["case"]].input().tofile(folder / f"{name}.in")
-        run(*MPIRUN, "-np", ranks, program("h3_components"), folder, device, timeout=900)
+        mpirun(*UNBOUND, "-np", ranks, program("h3_components"), folder, device, timeout=900)
         results = {}
         for name, task in self.tasks.items():
             copies = [path.read_bytes() for path in folder.glob(f"{name}.*.out")]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench.campaign import Campaign, LackingError
-from harness import ROOT, SMOLLM2, has_gpu, hub_model, program, serve
+from harness import ROOT, SMOLLM2, has_gpu, hub_model, mpirun, program, serve
 
 ACCURACY_ON_A_GPU = "gpu_deepseek", "gpu_decoder", "gpu_qwen4", "tiers"
 ACCURACY_OF_H3 = "h3_fixture", "h3_block", "h3_components", "h3_pipeline"
@@ -25,6 +25,10 @@ def keep_output(campaign: Campaign, *words: object, env: dict[str, str] | None =
         text=True,
         timeout=3600,
     )
+    keep_result(campaign, result)
+
+
+def keep_result(campaign: Campaign, result: subprocess.CompletedProcess[str]) -> None:
     print(result.stdout, end="", flush=True)
     with (campaign.out / f"{campaign.section}.txt").open("a") as kept:
         kept.write(result.stdout)
@@ -64,10 +68,10 @@ def lane(campaign: Campaign) -> None:
 
 def exchanges(campaign: Campaign) -> None:
     """A layer's exchanges between two CPU ranks over UCX, beside MPI's."""
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2]
-    keep_output(campaign, *mpirun, program("time_dispatch"))
+    campaign.stop_cluster()
     over_tcp = {"UCX_TLS": "tcp,self", "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,self"}
-    keep_output(campaign, *mpirun, program("time_dispatch"), env=over_tcp)
+    for env in {}, over_tcp:
+        keep_result(campaign, mpirun("-np", 2, program("time_dispatch"), env=env))
 
 
 def links(campaign: Campaign) -> None:
@@ -101,7 +105,7 @@ def lm_eval(campaign: Campaign) -> None:
 
 def accuracy(campaign: Campaign) -> None:
     """The language models' logits on the GPU, beside transformers'."""
-    if not has_gpu():
+    if not has_gpu():  # it has no rehearsal
         raise LackingError("a GPU")
     need_modules("torch", "transformers")
     check_models(campaign, ACCURACY_ON_A_GPU, "-m", "gpu")

@@ -34,7 +34,7 @@ static shoal_status poll_step(rank *self, bool *done, step_outcome *outcome) {
         courier_note_steps(self->handovers.carrier, runner_finished_steps(self->steps));
     if (*done && (!self->line || rank_leads(self))) {
         if (self->line)
-            pipeline_oldest(self->line, &outcome->launched);
+            outcome->launched = pipeline_oldest_began(self->line);
         step_times_note(&self->times, outcome->plan.header, outcome->launched, clock_seconds());
         activity.step_limit = step_times_limit(&self->times);
     }
@@ -48,6 +48,8 @@ static shoal_status wait_for_step(rank *self, step_outcome *outcome) {
         activity_await(done ? NULL : "the wait for its device");
         if (done)
             return SHOAL_OK;
+        if (self->line && rank_leads(self))
+            pipeline_tend(self->line);
         if (!patience_pause(&wait))
             return FAIL(SHOAL_DEADLINE_EXCEEDED, "%s did not finish a step in %g s",
                         self->dev->name, wait.limit);
@@ -170,8 +172,9 @@ static shoal_status send_ahead(rank *self, plan_header *plan) {
 }
 
 static shoal_status issue_oldest(rank *self) {
-    double began;
-    return issue(self, copy_for_runner(self, pipeline_oldest(self->line, &began)));
+    const plan_header *plan;
+    TRY(pipeline_deliver_oldest(self->line, &plan));
+    return issue(self, copy_for_runner(self, plan));
 }
 
 static shoal_status retire_oldest(rank *self) {

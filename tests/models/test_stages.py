@@ -1,4 +1,4 @@
-"""Pipeline stages on CPU ranks give what one rank gives."""
+"""Pipeline stages give what one rank gives."""
 
 import functools
 import json
@@ -49,6 +49,10 @@ EVERY_CASE = [
     for layout in LAYOUTS
     for case in [(name, *layout, "mpi"), (name, *layout, "ucx")]
 ]
+ON_A_GPU = [
+    pytest.param(*case, "nccl", marks=pytest.mark.gpu)
+    for case in [("mtp", 2, 2, 1), ("qwen4_mtp", 3, 1, 1)]
+]
 COMMON = [*LIMITS, "--threads", 1]
 
 
@@ -76,17 +80,43 @@ def assert_same(answers, wanted, to_the_bit):
         assert not to_the_bit or np.array_equal(answer.logits, rows)
 
 
-@pytest.mark.parametrize(("name", "pp", "dp", "tp", "transport"), EVERY_CASE)
+@pytest.mark.parametrize(("name", "pp", "dp", "tp", "transport"), EVERY_CASE + ON_A_GPU)
 def test_every_layout_with_drafts_penalties_and_a_schema(subject, name, pp, dp, tp, transport):
     model, wanted, script = subject(name)
     layout = ["--pp", pp, "--dp", dp, "--tp", tp, "--transport", transport]
+    on_gpu = transport == "nccl"
+    layout += ["--device", "cuda" if on_gpu else "cpu"]
     with recording(model, *COMMON, *layout, *DRAFTS[name], "--draft-script", script) as recorder:
-        assert_same(ask_all(recorder), wanted, to_the_bit=dp * tp == 1)
+        assert_same(ask_all(recorder), wanted, to_the_bit=dp * tp == 1 and not on_gpu)
         made, accepted = counts(recorder)
         assert made > accepted > 100
         cluster = recorder.cluster
         assert f"stages pass their rows on over {transport.upper()}" in cluster.log()
         assert cluster.stop() == 0
+        assert not re.search("error|warn", cluster.log(), re.IGNORECASE)
+
+
+# Nearly every message then moves only while its sender is inside the same library, as long ones do.
+NOTHING_EAGER = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "tcp,self",
+    "OMPI_MCA_btl_tcp_eager_limit": "96",
+    "OMPI_MCA_btl_tcp_rndv_eager_limit": "96",
+    "UCX_RNDV_THRESH": "64",
+}
+
+
+def test_plans_and_figures_pass_though_ranks_wait_outside_mpi(subject):
+    model, wanted, _ = subject("mtp")
+    flags = ["--pp", 2, "--transport", "ucx", "--draft", "none", "--step-timeout", 20]
+    with recording(model, *COMMON, *flags, env=NOTHING_EAGER) as recorder:
+        cluster = recorder.cluster
+        assert_same(ask_all(recorder), wanted, to_the_bit=True)
+
+        def has_every_layer():
+            return all(map(any, cluster.http.get("/status/experts").json()["total"]))
+
+        wait_until(has_every_layer, "the first stage's picks")
         assert not re.search("error|warn", cluster.log(), re.IGNORECASE)
 
 

@@ -15,7 +15,7 @@ typedef struct posted_message {
 } posted_message;
 
 typedef struct posted_messages {
-    int count;
+    int count, finished; // the first so many
     posted_message messages[];
 } posted_messages;
 
@@ -63,19 +63,24 @@ static bool is_done(peers *members, posted_message *message) {
     return done;
 }
 
+bool peers_poll(peers *members) {
+    posted_messages *posted = members->posted;
+    for (; posted->finished < posted->count; posted->finished++)
+        if (!is_done(members, &posted->messages[posted->finished]))
+            return false;
+    posted->count = posted->finished = 0;
+    return true;
+}
+
 shoal_status peers_wait(peers *members, double spin_seconds, const char *what) {
-    posted_message *messages = members->posted->messages;
-    int count = members->posted->count;
-    members->posted->count = 0;
+    const posted_messages *posted = members->posted;
     activity_await(what);
-    patience wait = patience_for(members->timeout, spin_seconds);
-    for (int i = 0; i < count; i++)
-        while (!is_done(members, &messages[i])) {
-            ucx_progress();
-            if (!patience_pause(&wait))
-                return FAIL(SHOAL_DEADLINE_EXCEEDED, "waited %g s for rank %d in %s",
-                            members->timeout, peers_job_rank(members, messages[i].peer), what);
-        }
+    for (patience wait = patience_for(members->timeout, spin_seconds); !peers_poll(members);) {
+        ucx_progress();
+        if (!patience_pause(&wait))
+            return FAIL(SHOAL_DEADLINE_EXCEEDED, "waited %g s for rank %d in %s", members->timeout,
+                        peers_job_rank(members, posted->messages[posted->finished].peer), what);
+    }
     activity_await(NULL);
     return SHOAL_OK;
 }

@@ -35,9 +35,12 @@ static inline int peers_job_rank(const peers *members, int peer) {
     return members->first + peer * members->stride;
 }
 
-// At most one send to each peer, and one receive from it, between waits.
+// At most one send to each peer, and one receive from it, until all are done.
 void peers_send(peers *members, int to, const void *data, size_t bytes);
 void peers_receive(peers *members, int from, void *data, size_t capacity);
+
+// Whether all that was posted is done. A long message moves only while its sender polls or waits.
+bool peers_poll(peers *members);
 
 // A failure names the rank that was late and `what` it was late for. The set is then unusable.
 shoal_status peers_wait(peers *members, double spin_seconds, const char *what);

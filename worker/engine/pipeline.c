@@ -9,8 +9,8 @@
 
 #define NEWS_SECONDS 1.0
 
-// The leader must never wait for a stage to take a plan: that stage may be waiting for the leader
-// to take its rows. So each plan has its own messages, which are awaited after its step.
+// A stage may be waiting for the leader to take the rows of an older plan. So each plan has its own
+// messages, which are awaited only once it is the oldest.
 typedef struct held_plan {
     plan_header *plan;
     peers messages;
@@ -26,6 +26,7 @@ struct pipeline {
     // The leader's:
     held_plan held[MOST_STAGES];
     uint64_t sent, retired;
+    peers questions; // for news
     bool awaits_news;
     double next_news;
     // An earlier stage's:
@@ -56,6 +57,7 @@ pipeline *pipeline_open(const world *job, pipeline_shape shape) {
         open_messages(self, job, shape.timeout, &self->held[i].messages);
     }
     open_messages(self, job, LISTENER_PATIENCE * shape.timeout, &self->plans);
+    open_messages(self, job, shape.timeout, &self->questions);
     open_messages(self, job, shape.timeout, &self->answers);
     return self;
 }
@@ -68,6 +70,7 @@ void pipeline_close(pipeline *self) {
         peers_close(&self->held[i].messages);
     }
     peers_close(&self->plans);
+    peers_close(&self->questions);
     peers_close(&self->answers);
     free(self->news);
     free(self);
@@ -107,22 +110,36 @@ void pipeline_send(pipeline *self, double began) {
         for (int member = 0; member < layout.tp; member++)
             peers_send(&next->messages, job_rank_of(self, stage, member), plan, plan_bytes(plan));
         if (plan->wants_news)
-            peers_receive(&next->messages, job_rank_of(self, stage, 0), pace_in(self, stage),
+            peers_receive(&self->questions, job_rank_of(self, stage, 0), pace_in(self, stage),
                           self->news_bytes);
     }
 }
 
-const plan_header *pipeline_oldest(const pipeline *self, double *began) {
-    const held_plan *oldest = &self->held[self->retired % self->shape.layout.pp];
-    *began = oldest->began;
-    return oldest->plan;
+static held_plan *oldest(pipeline *self) {
+    return &self->held[self->retired % self->shape.layout.pp];
+}
+
+double pipeline_oldest_began(pipeline *self) {
+    return oldest(self)->began;
+}
+
+shoal_status pipeline_deliver_oldest(pipeline *self, const plan_header **plan) {
+    *plan = oldest(self)->plan;
+    return peers_wait(&oldest(self)->messages, STEP_SPIN, "the handing out of a step");
+}
+
+void pipeline_tend(pipeline *self) {
+    for (int i = 0; i < self->shape.layout.pp; i++)
+        peers_poll(&self->held[i].messages);
 }
 
 shoal_status pipeline_retire(pipeline *self, stage_news *news, bool *has_news) {
     const pipeline_shape *shape = &self->shape;
-    held_plan *oldest = &self->held[self->retired++ % shape->layout.pp];
-    TRY(peers_wait(&oldest->messages, BRIEF_SPIN, "the handing out of a step"));
-    *has_news = oldest->plan->wants_news;
+    // While steps run, a stage may send no more of its news until its next rows have been taken.
+    if (!plan_is_step(oldest(self)->plan))
+        TRY(peers_wait(&self->questions, BRIEF_SPIN, "the sending of a stage's figures"));
+    self->retired++;
+    *has_news = self->awaits_news && peers_poll(&self->questions);
     self->awaits_news &= !*has_news;
     for (int stage = 0; *has_news && stage < shape->layout.pp - 1; stage++)
         news[stage] = (stage_news){

@@ -31,7 +31,11 @@ int pipeline_held(const pipeline *self);
 plan_header *pipeline_next_plan(pipeline *self);
 // Sends that plan without waiting, and holds it. `began` is when the work on it did.
 void pipeline_send(pipeline *self, double began);
-const plan_header *pipeline_oldest(const pipeline *self, double *began);
+// Keeps the plans moving, while the leader waits for something else.
+void pipeline_tend(pipeline *self);
+// Waits until the stages have the oldest plan. Only then may the leader wait for its rows.
+shoal_status pipeline_deliver_oldest(pipeline *self, const plan_header **plan);
+double pipeline_oldest_began(pipeline *self);
 
 // What an earlier stage has to tell. It lasts until the next plan is sent.
 typedef struct stage_news {
@@ -39,8 +43,7 @@ typedef struct stage_news {
     pick_counts picks;        // since its last news; NULL counts in a dense model
 } stage_news;
 
-// Lets go of the oldest plan, once the stages have it. If *has_news, `news` is filled in for every
-// stage but the last.
+// Lets go of the oldest plan. If *has_news, `news` is filled in for every stage but the last.
 shoal_status pipeline_retire(pipeline *self, stage_news *news, bool *has_news);
 
 // For the ranks of earlier stages.

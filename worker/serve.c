@@ -421,6 +421,7 @@ static shoal_status run_steps(rank *self) {
 shoal_status rank_serve(rank *self) {
     shoal_status status = self->video ? rank_run_video_jobs(self) : run_steps(self);
     if (status != SHOAL_OK) {
+        world_log_failure(); // before the coordinator, once it has heard, ends the group
         watchdog_report_failure(self->dog, status);
         comm_abort(self->links.team);
         comm_abort(self->links.rail);

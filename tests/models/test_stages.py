@@ -100,6 +100,7 @@ def test_every_layout_with_drafts_penalties_and_a_schema(subject, name, pp, dp, 
 NOTHING_EAGER = {
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "tcp,self",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_btl_tcp_eager_limit": "96",
     "OMPI_MCA_btl_tcp_rndv_eager_limit": "96",
     "UCX_RNDV_THRESH": "64",

@@ -92,9 +92,14 @@ void world_leave(world *job) {
     MPI_Finalize();
 }
 
-void world_abort(void) {
-    if (!activity.abandoned)
+void world_log_failure(void) {
+    static atomic_flag logged = ATOMIC_FLAG_INIT;
+    if (!activity.abandoned && !atomic_flag_test_and_set(&logged))
         log_error("%s", status_message());
+}
+
+void world_abort(void) {
+    world_log_failure();
     alarm(ABORT_SECONDS);
     MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
     _Exit(EXIT_FAILURE);

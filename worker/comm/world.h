@@ -28,7 +28,9 @@ shoal_status world_meet(world *job, double seconds);
 
 void world_leave(world *job);
 
-// Logs this thread's status message and ends every rank.
+// Logs this thread's status message, once, unless it only follows from the group's being given up.
+void world_log_failure(void);
+// Does that, and ends every rank.
 _Noreturn void world_abort(void);
 
 // OK if every rank brings OK. Otherwise the lowest rank that failed logs its message, and all get

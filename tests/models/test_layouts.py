@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from drafted import CONSTRAINED
 from layouts import MODELS, REQUESTS, Subjects, assert_teams_kept_step, ranks_of
 
-from harness import failed_start, shoal
+from harness import LONG, failed_start, shoal
 
 LAYOUTS = [(1, 2), (1, 3), (1, 4), (2, 1), (3, 1), (4, 1), (2, 2)]
 TRANSPORTS = ["ucx", "mpi"]
@@ -149,6 +150,30 @@ def test_a_rank_that_hangs_ends_the_group(subjects, late, transport, message):
         # Within a step, a rank may be waiting for one that is waiting too.
         assert f"waited 3 s for rank {message}" in cluster.log()
         assert f"is gone: rank {late} on " in cluster.log()
+
+
+@LONG
+def test_a_failed_sum_is_named_though_masks_follow_it(subjects):
+    flags = ["--tp", 4, "--transport", "mpi", "--step-timeout", 3, "--max-restarts", 0]
+    # Over TCP a short message leaves though its rank has stopped, and so the step begins.
+    with subjects.cluster("qwen", *flags, env={"OMPI_MCA_btl": "tcp,self"}) as recorder:
+        cluster = recorder.cluster
+        os.kill(ranks_of(cluster)[3], signal.SIGSTOP)
+        reply = cluster.http.post("/v1/completions", json={"prompt": [1, 2], **CONSTRAINED})
+        assert reply.status_code >= 500
+        assert cluster.process.wait(60) > 0
+        assert "rank 0: error: waited 3 s for rank 3 in an all-reduce" in cluster.log()
+
+
+# UCX calls a send done while the part that its socket has no room for is still in its own buffer.
+NARROW_SOCKETS = {"UCX_TLS": "tcp,self", "UCX_TCP_SNDBUF": "16k"}
+
+
+def test_ucx_sends_the_rest_while_a_rank_waits_in_mpi(subjects):
+    flags = ["--dp", 2, "--tp", 2, "--transport", "ucx"]
+    with subjects.cluster("qwen", *flags, env=NARROW_SOCKETS, timeout=30) as recorder:
+        subjects.assert_as_one_rank("qwen", recorder.complete_together(REQUESTS))
+        assert_stops_quietly(recorder.cluster)
 
 
 def test_transports_that_cannot_work_are_refused(tmp_path):

@@ -21,6 +21,6 @@ struct carrier {
 typedef shoal_status carrier_opener(peers *members, carrier **opened);
 carrier_opener mpi_carrier_open, ucx_carrier_open;
 
-// A peer's send may still need an answer from this rank after the message has arrived, and UCX
-// answers only when called. So waits for anything else call this too.
+// When a transfer is done here, the peer may still lack this rank's answer, or the end of a message
+// that a socket had no room for. UCX sends those only when called, so waits for anything else do.
 void ucx_progress(void);

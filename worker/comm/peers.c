@@ -73,13 +73,19 @@ bool peers_poll(peers *members) {
 }
 
 shoal_status peers_wait(peers *members, double spin_seconds, const char *what) {
-    const posted_messages *posted = members->posted;
+    posted_messages *posted = members->posted;
     activity_await(what);
-    for (patience wait = patience_for(members->timeout, spin_seconds); !peers_poll(members);) {
-        ucx_progress();
-        if (!patience_pause(&wait))
-            return FAIL(SHOAL_DEADLINE_EXCEEDED, "waited %g s for rank %d in %s", members->timeout,
-                        peers_job_rank(members, posted->messages[posted->finished].peer), what);
+    for (patience wait = patience_for(members->timeout, spin_seconds);;) {
+        ucx_progress(); // even if there is no need to wait: an idle leader calls it nowhere else
+        if (peers_poll(members))
+            break;
+        if (patience_pause(&wait))
+            continue;
+        int late = peers_job_rank(members, posted->messages[posted->finished].peer);
+        // A step learns of its failure only at its end, and may post its masks before that.
+        posted->count = posted->finished = 0;
+        return FAIL(SHOAL_DEADLINE_EXCEEDED, "waited %g s for rank %d in %s", members->timeout,
+                    late, what);
     }
     activity_await(NULL);
     return SHOAL_OK;

@@ -4,6 +4,7 @@
 #include "common/memory.h"
 #include "common/numbers.h"
 #include "worker/comm/activity.h"
+#include "worker/comm/carrier.h"
 #include "worker/comm/patience.h"
 
 #include <mpi.h>
@@ -108,6 +109,7 @@ void world_abort(void) {
 static bool await(const world *job, MPI_Request *request) {
     for (patience wait = patience_for(job->timeout, BRIEF_SPIN);;) {
         int done;
+        ucx_progress();
         MPI_Test(request, &done, MPI_STATUS_IGNORE);
         if (done || !patience_pause(&wait))
             return done;

@@ -156,7 +156,8 @@ def test_a_rank_that_hangs_ends_the_group(subjects, late, transport, message):
 def test_a_failed_sum_is_named_though_masks_follow_it(subjects):
     flags = ["--tp", 4, "--transport", "mpi", "--step-timeout", 3, "--max-restarts", 0]
     # Over TCP a short message leaves though its rank has stopped, and so the step begins.
-    with subjects.cluster("qwen", *flags, env={"OMPI_MCA_btl": "tcp,self"}) as recorder:
+    over_tcp = {"OMPI_MCA_btl": "tcp,self", "OMPI_MCA_btl_tcp_if_include": "lo"}
+    with subjects.cluster("qwen", *flags, env=over_tcp) as recorder:
         cluster = recorder.cluster
         os.kill(ranks_of(cluster)[3], signal.SIGSTOP)
         reply = cluster.http.post("/v1/completions", json={"prompt": [1, 2], **CONSTRAINED})

@@ -5,11 +5,23 @@
 #include "worker/comm/carrier.h"
 #include "worker/comm/patience.h"
 
+#include <limits.h>
 #include <mpi.h>
 #include <stdlib.h>
 
+enum {
+    PIECE_BYTES = 1 << 30
+};
+
+// MPI counts in an int, so a longer message is one element of a type of its own.
+typedef struct byte_run {
+    int count;
+    MPI_Datatype type;
+} byte_run;
+
 typedef struct posted_message {
     MPI_Request request;
+    byte_run run;
     int peer;
     bool incoming;
 } posted_message;
@@ -36,30 +48,48 @@ void peers_close(peers *members) {
     free(members->posted);
 }
 
-static MPI_Request *post(peers *members, int peer, bool incoming) {
+static byte_run run_of(size_t bytes) {
+    if (bytes <= INT_MAX)
+        return (byte_run){(int)bytes, MPI_BYTE};
+    int lengths[] = {(int)(bytes / PIECE_BYTES), (int)(bytes % PIECE_BYTES)};
+    MPI_Aint starts[] = {0, (MPI_Aint)(bytes - bytes % PIECE_BYTES)};
+    MPI_Datatype parts[] = {MPI_DATATYPE_NULL, MPI_BYTE}, whole;
+    MPI_Type_contiguous(PIECE_BYTES, MPI_BYTE, &parts[0]);
+    MPI_Type_create_struct(2, lengths, starts, parts, &whole);
+    MPI_Type_free(&parts[0]);
+    MPI_Type_commit(&whole);
+    return (byte_run){1, whole};
+}
+
+static posted_message *post(peers *members, int peer, bool incoming, size_t bytes) {
     posted_message *message = &members->posted->messages[members->posted->count++];
-    *message = (posted_message){.peer = peer, .incoming = incoming};
-    return &message->request;
+    *message = (posted_message){.run = run_of(bytes), .peer = peer, .incoming = incoming};
+    return message;
 }
 
 void peers_send(peers *members, int to, const void *data, size_t bytes) {
-    MPI_Isend(data, (int)bytes, MPI_BYTE, peers_job_rank(members, to), members->tag, MPI_COMM_WORLD,
-              post(members, to, false));
+    posted_message *message = post(members, to, false, bytes);
+    MPI_Isend(data, message->run.count, message->run.type, peers_job_rank(members, to),
+              members->tag, MPI_COMM_WORLD, &message->request);
 }
 
 void peers_receive(peers *members, int from, void *data, size_t capacity) {
-    MPI_Irecv(data, (int)capacity, MPI_BYTE, peers_job_rank(members, from), members->tag,
-              MPI_COMM_WORLD, post(members, from, true));
+    posted_message *message = post(members, from, true, capacity);
+    MPI_Irecv(data, message->run.count, message->run.type, peers_job_rank(members, from),
+              members->tag, MPI_COMM_WORLD, &message->request);
 }
 
 static bool is_done(peers *members, posted_message *message) {
-    int done, bytes;
+    int done;
     MPI_Status status;
     MPI_Test(&message->request, &done, &status);
     if (done && message->incoming) {
-        MPI_Get_count(&status, MPI_BYTE, &bytes);
+        MPI_Count bytes;
+        MPI_Get_elements_x(&status, MPI_BYTE, &bytes);
         members->arrived_bytes[message->peer] = (size_t)bytes;
     }
+    if (done && message->run.type != MPI_BYTE)
+        MPI_Type_free(&message->run.type);
     return done;
 }
 
